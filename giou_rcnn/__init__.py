@@ -1,0 +1,1 @@
+"""Faster and Mask R-CNN with the GIoU loss, on Detectron2."""

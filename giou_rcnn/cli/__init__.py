@@ -1,0 +1,45 @@
+"""The `giou-rcnn` command.
+
+Each subcommand is a module here with `add_arguments(parser)` and `run(args)`. Only the chosen one is
+imported, and it imports torch inside `run`, so that help and scoring start quickly.
+"""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from giou_rcnn.errors import UserError
+
+COMMANDS = {
+    "demo": "train on generated shapes and draw the detections",
+    "check": "read a labelled data set and report its classes and problems",
+    "train": "train a model, resume a run, or score its weights",
+    "evaluate": "score saved detections under IoU and GIoU",
+    "compare": "tell whether sets of detections differ by more than chance",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    overview = argparse.ArgumentParser(prog="giou-rcnn", description="Detectors trained with the GIoU loss.")
+    choices = overview.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        choices.add_parser(name, help=summary, add_help=False)
+    name = overview.parse_args(arguments[:1]).command
+
+    command = importlib.import_module(f"giou_rcnn.cli.{name}")
+    parser = argparse.ArgumentParser(
+        prog=f"giou-rcnn {name}",
+        description=command.__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    command.add_arguments(parser)
+    try:
+        return command.run(parser.parse_intermixed_args(arguments[1:])) or 0
+    except (UserError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,32 @@
+"""Writes that leave either the old file or the whole new one, whenever the process dies."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import msgspec
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # A fixed name, so that the next attempt reclaims what a killed one left.
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as stream:
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any, indent: int = 2) -> None:
+    """Write standard JSON, in which NaN becomes null. An indent of 0 gives one line."""
+    encoded = msgspec.json.encode(value)
+    with atomic_write(path) as stream:
+        stream.write(msgspec.json.format(encoded, indent=indent) if indent else encoded)
+        stream.write(b"\n")
