@@ -1,0 +1,3 @@
+_BASE_: faster_rcnn_R_50_FPN_giou.yaml
+MODEL:
+  MASK_ON: true

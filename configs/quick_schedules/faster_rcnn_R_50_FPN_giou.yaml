@@ -1,0 +1,23 @@
+# The whole ResNet-50 model on small images, for a CPU in minutes: pass --train and --val.
+_BASE_: ../finetune/faster_rcnn_R_50_FPN_giou.yaml
+MODEL:
+  RPN:
+    POST_NMS_TOPK_TEST: 300
+  ROI_HEADS:
+    BATCH_SIZE_PER_IMAGE: 128
+INPUT:
+  MIN_SIZE_TRAIN: [240]
+  MAX_SIZE_TRAIN: 320
+  MIN_SIZE_TEST: 240
+  MAX_SIZE_TEST: 320
+DATALOADER:
+  NUM_WORKERS: 0
+SOLVER:
+  IMS_PER_BATCH: 2
+  BASE_LR: 0.01
+  WARMUP_ITERS: 37
+  STEPS: [225, 276]
+  MAX_ITER: 300
+  CHECKPOINT_PERIOD: 100
+TEST:
+  EVAL_PERIOD: 0

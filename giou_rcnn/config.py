@@ -1,0 +1,137 @@
+"""The `GIOU` options, and configs read from a file and `KEY VALUE` overrides."""
+
+import ast
+import difflib
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+import yaml
+from detectron2.config import CfgNode, get_cfg
+
+from giou_rcnn.errors import UserError
+from giou_rcnn.model_zoo import find_config
+from giou_rcnn.registration import register
+
+LOSS = "MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_TYPE"
+LOSS_WEIGHT = "MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_WEIGHT"
+
+
+def add_giou_config(cfg: CfgNode) -> None:
+    """Add the project's options to a stock config, before any file is merged into it."""
+    cfg.MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_WEIGHT = None  # the loss's own
+    cfg.GIOU = CfgNode()
+    cfg.GIOU.ACCELERATE = True
+    cfg.GIOU.PRECISION = "auto"  # or fp32, bf16, fp16
+    cfg.GIOU.ACCUMULATION_STEPS = 1  # passes that each process splits its share of a batch into
+    cfg.GIOU.IMAGES = ""  # where the images are, if not in a usual place
+    cfg.GIOU.CLASS_NAMES = []  # filled in from the data
+
+
+def default_config() -> CfgNode:
+    register()
+    cfg = get_cfg()
+    add_giou_config(cfg)
+    return cfg
+
+
+def flatten(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Settings by dotted key."""
+    settings = {}
+    for name, value in node.items():
+        key = f"{prefix}{name}"
+        settings.update(flatten(value, f"{key}.") if isinstance(value, Mapping) else {key: value})
+    return settings
+
+
+def _coerce(key: str, value: Any, default: Any) -> Any:
+    """Read a value as the type of its default. yacs alone refuses 10 for 10.0, and "2024" for a folder."""
+    given = value
+    if isinstance(default, str) and isinstance(value, str | int | float):
+        return str(value)
+    if isinstance(value, str):
+        with suppress(ValueError, SyntaxError):
+            value = ast.literal_eval(value.capitalize() if isinstance(default, bool) else value)
+    if isinstance(default, float) and type(value) is int:
+        return float(value)
+    if isinstance(default, list | tuple) and isinstance(value, list | tuple):
+        return type(default)(value)
+    if default is None or type(value) is type(default):
+        return value
+    kind = {bool: "True or False", int: "a whole number", float: "a number", str: "text"}
+    example = '("a",) or (1, 2)'
+    raise UserError(f"{key} takes {kind.get(type(default), f'a list, such as {example}')}, not {given!r}")
+
+
+def apply_settings(cfg: CfgNode, settings: Mapping[str, Any]) -> None:
+    """Set dotted keys. Changing the loss without naming a weight gives that loss's own."""
+    current, defaults = flatten(cfg), flatten(default_config())
+    if LOSS in settings and settings[LOSS] != current[LOSS]:
+        settings = {LOSS_WEIGHT: None, **settings}
+    for key, value in settings.items():
+        if key not in current:
+            ending = [known for known in current if known.endswith(f".{key.upper()}")]
+            nearest = ending[:3] or difflib.get_close_matches(key.upper(), current, n=1, cutoff=0)
+            raise UserError(f"There is no setting {key}. Did you mean {' or '.join(nearest)}?")
+        *path, name = key.split(".")
+        node = cfg
+        for part in path:
+            node = node[part]
+        node[name] = _coerce(key, value, defaults.get(key, current[key]))
+
+
+def parse_overrides(words: Sequence[Any]) -> dict[str, Any]:
+    for key in words[::2]:
+        if "=" in key:
+            raise UserError(f"Write overrides as KEY VALUE, with a space: {key.replace('=', ' ', 1)}")
+    if len(words) % 2:
+        raise UserError(f"Overrides come in KEY VALUE pairs, but got: {' '.join(map(str, words))}")
+    return dict(zip(words[::2], words[1::2], strict=True))
+
+
+def read_config(name: str) -> CfgNode:
+    """A YAML file or a `GIoU/` zoo name, over the defaults, on the best device present."""
+    path = find_config(name)
+    if path.suffix == ".py":
+        raise UserError(f"{path} is a LazyConfig, which needs Detectron2's lazyconfig_train_net.py")
+    try:
+        settings = flatten(CfgNode.load_yaml_with_base(str(path), allow_unsafe=False))
+    except (yaml.YAMLError, TypeError, AttributeError, UnicodeError) as error:
+        raise UserError(f"{path} is not a YAML config: {' '.join(str(error).split())}") from error
+    return _from_settings(settings)
+
+
+def config_from_dump(text: str) -> CfgNode:
+    """A config that `cfg.dump()` stored. Keys known only to another build of Detectron2 are left out."""
+    known = flatten(default_config())
+    return _from_settings(
+        {key: value for key, value in flatten(yaml.safe_load(text)).items() if key in known}
+    )
+
+
+def _from_settings(settings: Mapping[str, Any]) -> CfgNode:
+    cfg = default_config()
+    apply_settings(cfg, settings)
+    # A stored config names the device that it last ran on, which says nothing of this machine.
+    if "GIOU.CLASS_NAMES" in settings or "MODEL.DEVICE" not in settings:
+        cfg.MODEL.DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+    return cfg
+
+
+def load_config(name: str, overrides: Sequence[Any] = ()) -> CfgNode:
+    """A config by path or zoo name with `[KEY, VALUE, ...]` applied, ready for `build_model`."""
+    cfg = read_config(str(name))
+    apply_settings(cfg, parse_overrides(overrides))
+    settle(cfg)
+    return cfg
+
+
+def settle(cfg: CfgNode) -> None:
+    """Write out what other settings imply, so that the config says what will run."""
+    from giou_rcnn.modeling.box_predictor import box_loss_weight
+
+    head = cfg.MODEL.ROI_BOX_HEAD
+    head.BBOX_REG_LOSS_WEIGHT = box_loss_weight(head.BBOX_REG_LOSS_TYPE, head.BBOX_REG_LOSS_WEIGHT)
+    cfg.freeze()  # brings the input settings of hf:// weights
+    cfg.defrost()

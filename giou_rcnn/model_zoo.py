@@ -1,0 +1,41 @@
+"""The project's configs, as `GIoU/...` entries of Detectron2's model zoo."""
+
+import difflib
+import functools
+from pathlib import Path
+
+from giou_rcnn.errors import UserError
+
+PREFIX = "GIoU/"
+
+# A wheel holds the configs inside the package; a checkout has them beside it.
+_PACKAGE = Path(__file__).parent
+CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def config_names() -> list[str]:
+    return sorted(PREFIX + path.relative_to(CONFIGS).as_posix() for path in CONFIGS.glob("*/*.yaml"))
+
+
+def find_config(name: str) -> Path:
+    """The file for a path or a `GIoU/` name."""
+    path = CONFIGS / name.removeprefix(PREFIX) if name.startswith(PREFIX) else Path(name)
+    if not path.is_file():
+        nearest = difflib.get_close_matches(name, config_names(), n=1, cutoff=0)[0]
+        raise UserError(f"There is no config {name}. The nearest in the zoo is {nearest}")
+    return path
+
+
+def install() -> None:
+    """The zoo has no registry, but `get` and `get_config` both go through `get_config_file`."""
+    from detectron2 import model_zoo
+
+    stock = model_zoo.get_config_file
+    if hasattr(stock, "__wrapped__"):
+        return
+
+    @functools.wraps(stock)
+    def get_config_file(config_path: str) -> str:
+        return str(find_config(config_path)) if config_path.startswith(PREFIX) else stock(config_path)
+
+    model_zoo.get_config_file = model_zoo.model_zoo.get_config_file = get_config_file

@@ -1,0 +1,9 @@
+#!/usr/bin/env python
+"""Detectron2's usual entry point: the same as `giou-rcnn train`."""
+
+import sys
+
+from giou_rcnn.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main(["train", *sys.argv[1:]]))
