@@ -1,12 +1,18 @@
 """The checked data set that training and evaluation share."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+
+from giou_rcnn.data.masks import POLYGONS, RLE, PackedMasks, kind_of
+from giou_rcnn.data.messages import first_few
+from giou_rcnn.errors import UserError
 
 Id = int | str
 
@@ -16,7 +22,8 @@ class Dataset:
     """Images and their objects, as columns. Objects are grouped by image, in the file's order within one.
 
     Boxes are COCO's continuous (x, y, width, height). VOC's inclusive, 1-based corners become
-    (xmin - 1, ymin - 1, xmax - xmin + 1, ymax - ymin + 1), which has the same overlaps.
+    (xmin - 1, ymin - 1, xmax - xmin + 1, ymax - ymin + 1), which has the same overlaps. The readers leave
+    unusable boxes out and name them in `problems`; they neither clip nor alter the others.
     """
 
     source: Path
@@ -27,16 +34,61 @@ class Dataset:
 
     image_ids: list[Id]
     image_files: list[str]  # paths that open, once the images have been looked for
-    image_sizes: NDArray[np.int64]  # (images, 2): height, width
+    image_sizes: NDArray[np.int64]  # (images, 2): height, width; 0 if neither stated nor measured
 
     image_index: NDArray[np.int64]  # (objects,), ascending
     class_index: NDArray[np.int64]  # (objects,)
     boxes: NDArray[np.float64]  # (objects, 4)
     areas: NDArray[np.float64]  # (objects,): decides small, medium or large
     crowd: NDArray[np.bool_]  # (objects,): a COCO crowd region
-    difficult: NDArray[np.bool_]  # (objects,): VOC's flag
+    difficult: NDArray[np.bool_]  # (objects,): VOC's flag, or `ignore` in a COCO file
     masks: Sequence[Any] | None = None  # per object: COCO polygons, an RLE or None; None if no object has one
 
     labelled: bool = True  # False for a test set whose labels are withheld
     voc_year: int | None = None
     problems: list[str] = field(default_factory=list)  # what was dropped or mended, counted and named
+
+    @cached_property
+    def trainable(self) -> NDArray[np.bool_]:
+        """Per object, whether to learn from it. VOC's difficult objects are learnt, as is standard."""
+        ignored = self.crowd | (self.difficult & (self.format == "coco"))
+        return ~ignored & (self.boxes[:, 2:] > 0).all(axis=1)
+
+    @cached_property
+    def mask_format(self) -> Literal["polygon", "bitmask"] | None:
+        """Detectron2's INPUT.MASK_FORMAT for the trainable objects. "bitmask" takes polygons too."""
+        if self.masks is None:
+            return None
+        if isinstance(self.masks, PackedMasks):
+            kinds = self.masks.kinds
+        else:
+            kinds = np.array([kind_of(mask) for mask in self.masks])
+        if (kinds[self.trainable] == RLE).any():
+            return "bitmask"
+        return "polygon" if (kinds[self.trainable] == POLYGONS).any() else None
+
+    def object_slice(self, image: int) -> slice:
+        """The rows of the object columns that belong to the image at this index."""
+        start, stop = np.searchsorted(self.image_index, (image, image + 1))
+        return slice(int(start), int(stop))
+
+    def with_classes(self, names: Sequence[str]) -> "Dataset":
+        """The same objects, with classes numbered as in `names`, such as a model's."""
+        position = {name: index for index, name in enumerate(names)}
+        used = [self.class_names[index] for index in np.unique(self.class_index)]
+        if unknown := [repr(name) for name in used if name not in position]:
+            raise UserError(
+                f"{self.source}: has objects of {first_few(unknown)}, which the model's classes lack "
+                f"({first_few(list(map(repr, names)), 20)}). Classes are matched by name: "
+                "correct the spelling, or train on data that lists them."
+            )
+        own_ids = dict(zip(self.class_names, self.category_ids, strict=True))
+        highest = max((int(each) for each in self.category_ids if str(each).isdecimal()), default=0)
+        fresh_ids = count(highest + 1)
+        renumbered = np.array([position.get(name, -1) for name in self.class_names], dtype=np.int64)
+        return replace(
+            self,
+            class_names=list(names),
+            category_ids=[own_ids[name] if name in own_ids else next(fresh_ids) for name in names],
+            class_index=renumbered[self.class_index],
+        )

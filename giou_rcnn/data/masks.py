@@ -1,0 +1,125 @@
+"""Instance masks, checked once and kept as JSON text, which takes a fifth of the memory of lists."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+from pycocotools import mask as coco_mask
+
+NO_MASK, POLYGONS, RLE = range(3)
+
+Text = bytes | msgspec.Raw
+NULL = b"null"
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
+
+
+class _Rle(msgspec.Struct):
+    size: tuple[_Count, _Count]
+    counts: str | list[_Count]
+
+
+_decode_polygons = msgspec.json.Decoder(list[list[float]] | None).decode
+_decode_other = msgspec.json.Decoder(_Rle | list[Any] | str | None, strict=False).decode
+
+
+class PackedMasks(Sequence[Any]):
+    """Masks in one buffer, decoded on access. Loader workers share it without copying."""
+
+    def __init__(self, texts: Sequence[Text], kinds: NDArray[np.int8]) -> None:
+        self.kinds = kinds
+        self._buffer = b"".join(texts)  # type: ignore[arg-type]
+        self._offsets = np.cumsum([0, *map(len, texts)])
+
+    def __len__(self) -> int:
+        return len(self.kinds)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        row = range(len(self))[index]
+        if isinstance(row, range):
+            return [self[each] for each in row]
+        return msgspec.json.decode(self._buffer[self._offsets[row] : self._offsets[row + 1]])
+
+
+def kind_of(mask: Any) -> int:
+    return NO_MASK if mask is None else RLE if isinstance(mask, dict) else POLYGONS
+
+
+def clean_mask(text: Text) -> tuple[Text, int, bool]:
+    """A COCO `segmentation` as valid polygons, a compressed RLE or null; its kind; whether any was lost."""
+    try:
+        polygons = _decode_polygons(text)
+    except msgspec.ValidationError:
+        return _clean_other(text)
+    if not polygons:
+        return NULL, NO_MASK, False
+    valid = [polygon for polygon in polygons if len(polygon) >= 6 and len(polygon) % 2 == 0]
+    if len(valid) == len(polygons):
+        return text, POLYGONS, False
+    lost = sum(map(len, valid)) < sum(map(len, polygons))
+    return (msgspec.json.encode(valid), POLYGONS, lost) if valid else (NULL, NO_MASK, lost)
+
+
+def _clean_other(text: Text) -> tuple[Text, int, bool]:
+    """An RLE, or polygons as scripts write them: not wrapped in a list, as (x, y) pairs, as strings."""
+    try:
+        value = _decode_other(text)
+        if isinstance(value, _Rle):
+            return msgspec.json.encode(_compressed(value)), RLE, False
+        if not value:
+            return NULL, NO_MASK, False
+        parts = value if isinstance(value[0], list) else [value]
+        polygons = [np.array(part, dtype=float).ravel() for part in parts]
+    except (ValueError, TypeError):
+        return NULL, NO_MASK, True
+    finite = [polygon.tolist() for polygon in polygons if np.isfinite(polygon).all()]
+    cleaned, kind, lost = clean_mask(msgspec.json.encode(finite))
+    return cleaned, kind, lost or len(finite) < len(polygons)
+
+
+def _compressed(rle: _Rle) -> dict[str, Any]:
+    # pycocotools trusts the runs, and returns uninitialised memory where they fall short.
+    height, width = rle.size
+    runs = _runs(rle.counts) if isinstance(rle.counts, str) else rle.counts
+    if sum(runs) != height * width or min(runs) < 0:
+        raise ValueError("the runs do not cover the mask")
+    if isinstance(rle.counts, str):
+        return {"size": rle.size, "counts": rle.counts}
+    packed = coco_mask.frPyObjects({"size": rle.size, "counts": runs}, height, width)
+    return {"size": rle.size, "counts": packed["counts"].decode()}
+
+
+def _runs(counts: str) -> list[int]:
+    """Undo COCO's text coding: signed 5-bit groups, each run stored as its change from two before."""
+    runs: list[int] = []
+    value = shift = 0
+    for byte in counts.encode("ascii"):
+        group = byte - 48
+        value |= (group & 0x1F) << shift
+        shift += 5
+        if not group & 0x20:
+            if group & 0x10:
+                value -= 1 << shift
+            runs.append(value + runs[-2] if len(runs) > 2 else value)
+            value = shift = 0
+    return runs
+
+
+def mask_box(mask: Any) -> NDArray[np.float64]:
+    """The (x, y, width, height) around a mask."""
+    if isinstance(mask, dict):
+        return coco_mask.toBbox(mask)
+    points = np.concatenate(mask).reshape(-1, 2)
+    return np.concatenate([points.min(axis=0), np.ptp(points, axis=0)])
+
+
+def mask_area(mask: Any) -> float:
+    """As COCO states it: an RLE's pixels, or the polygons' geometric area."""
+    if isinstance(mask, dict):
+        return float(coco_mask.area(mask))
+    area = 0.0
+    for polygon in mask:
+        xs, ys = polygon[0::2], polygon[1::2]
+        area += abs(sum(xs[i - 1] * ys[i] - xs[i] * ys[i - 1] for i in range(len(xs)))) / 2
+    return area

@@ -1,0 +1,23 @@
+"""Wording that the readers share."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+ACCEPTED = (
+    "Accepted: a COCO json (with images, annotations and categories), a Pascal VOC split file "
+    "(ImageSets/Main/train.txt), or a folder of VOC XML files. Most labelling tools export COCO or VOC."
+)
+
+
+def first_few(items: Sequence[Any], limit: int = 5, name: Callable[[Any], str] = str) -> str:
+    shown = ", ".join(name(item) for item in items[:limit])
+    return shown if len(items) <= limit else f"{shown} and {len(items) - limit:,} more"
+
+
+def tally(what: str, flags: ArrayLike, name: Callable[[int], str]) -> list[str]:
+    """A line that counts and names the flagged records, or no line if there are none."""
+    flagged = np.flatnonzero(flags).tolist()
+    return [f"{what} ({len(flagged):,}): {first_few(flagged, name=name)}"] if flagged else []
