@@ -1,0 +1,39 @@
+"""Tell whether detectors differ by more than the choice of test images explains.
+
+  giou-rcnn compare instances_val2017.json l1/detections.json giou/detections.json
+
+Each later set of detections is compared with the first, in AP and AP75 under IoU and GIoU. The 95% intervals
+come from a paired bootstrap over images. They do not cover the training seed.
+"""
+
+import argparse
+from pathlib import Path
+
+from giou_rcnn.cli.evaluate import DETECTIONS_HELP, add_scoring_arguments, match_file, read_truth
+from giou_rcnn.errors import UserError
+from giou_rcnn.files import write_json
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_scoring_arguments(parser)
+    parser.add_argument("baseline", type=Path, metavar="A", help=f"the baseline: {DETECTIONS_HELP}")
+    parser.add_argument("others", type=Path, nargs="+", metavar="B", help="what to compare with it")
+    parser.add_argument("--resamples", type=int, default=1000, metavar="N", help="default: %(default)s")
+    parser.add_argument("--seed", type=int, default=0, help="of the resampling (default: %(default)s)")
+
+
+def run(args: argparse.Namespace) -> None:
+    from giou_rcnn.metrics import compare, format_differences
+    from giou_rcnn.metrics.summary import protocol_entry
+
+    paths = [args.baseline, *args.others]
+    if repeated := [path for path in paths if paths.count(path) > 1]:
+        raise UserError(f"{repeated[0]} is given twice")
+    dataset = read_truth(args, paths)
+    runs = {str(path): match_file(dataset, path, args) for path in paths}
+    differences = compare(runs, args.resamples, args.seed)
+    protocol = protocol_entry(runs[str(args.baseline)])
+    print(format_differences(differences, protocol))
+    if args.json:
+        settings = {"protocol": protocol, "resamples": args.resamples, "seed": args.seed}
+        write_json(args.json, {**settings, "differences": differences})

@@ -1,0 +1,77 @@
+"""Score any detector's saved output, with detections matched by IoU and by GIoU.
+
+giou-rcnn evaluate instances_val2017.json detections.json
+giou-rcnn evaluate VOC2007/ImageSets/Main/test.txt comp4_folder --json scores.json
+"""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from giou_rcnn.errors import UserError
+from giou_rcnn.files import write_json
+
+if TYPE_CHECKING:
+    from giou_rcnn.data.dataset import Dataset
+    from giou_rcnn.metrics import MatchRecord
+
+DETECTIONS_HELP = "COCO results json, or a folder of VOC comp4 files"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_scoring_arguments(parser)
+    parser.add_argument("detections", type=Path, metavar="DETECTIONS", help=DETECTIONS_HELP)
+
+
+def run(args: argparse.Namespace) -> None:
+    from giou_rcnn.metrics import format_results, summarize
+
+    results = summarize(match_file(read_truth(args, [args.detections]), args.detections, args))
+    print(format_results(results))
+    if args.json:
+        write_json(args.json, results)
+
+
+def add_scoring_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "truth", type=Path, metavar="GROUND_TRUTH", help="COCO json, or a VOC folder or split file"
+    )
+    parser.add_argument(
+        "--protocol",
+        choices=["coco", "voc07", "voc"],
+        help="voc07 samples 11 points, voc takes the area under the curve (default: the data's own)",
+    )
+    parser.add_argument(
+        "--max-detections",
+        type=int,
+        metavar="N",
+        help="per image and class (default: 100 under coco, more on crowded data; no limit under voc)",
+    )
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the numbers, unrounded")
+
+
+def read_truth(args: argparse.Namespace, detection_paths: Sequence[Path]) -> "Dataset":
+    from giou_rcnn.data import read_dataset
+
+    if args.json and args.json.resolve() in [path.resolve() for path in [args.truth, *detection_paths]]:
+        raise UserError(f"--json {args.json} would overwrite an input")
+    try:
+        dataset = read_dataset(args.truth, check_images=False)
+    except UserError as error:
+        try:
+            read_dataset(detection_paths[0], check_images=False)
+        except (UserError, OSError):
+            raise error from None
+        raise UserError(f"{error} (are the arguments swapped? The ground truth comes first)") from None
+    for problem in dataset.problems:
+        print(f"warning: {problem}", file=sys.stderr)
+    return dataset
+
+
+def match_file(dataset: "Dataset", path: Path, args: argparse.Namespace) -> "dict[str, MatchRecord]":
+    from giou_rcnn.data.detections import read_detections
+    from giou_rcnn.metrics import match
+
+    return match(dataset, read_detections(path, dataset), args.protocol, args.max_detections)

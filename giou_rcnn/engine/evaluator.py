@@ -1,0 +1,112 @@
+"""AP under IoU and GIoU, as one of Detectron2's evaluators."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from detectron2.evaluation import DatasetEvaluator
+from detectron2.structures import Instances
+from detectron2.utils import comm
+from numpy.typing import NDArray
+from pycocotools import mask as rle
+
+from giou_rcnn.data.dataset import Dataset
+from giou_rcnn.data.detections import write_coco_results, write_comp4
+from giou_rcnn.errors import UserError
+from giou_rcnn.metrics import Detections, evaluate
+from giou_rcnn.metrics.arrays import corners_to_boxes
+from giou_rcnn.metrics.inputs import check_columns
+from giou_rcnn.metrics.protocols import choose_protocol
+
+
+class _Prediction(NamedTuple):
+    classes: NDArray[np.int64]
+    scores: NDArray[np.float64]
+    boxes: NDArray[np.float64]
+    masks: list[dict[str, Any]] | None
+
+
+class GIoUEvaluator(DatasetEvaluator):
+    """Scores boxes under IoU and GIoU, and masks under IoU. It logs nothing: print `format_results`.
+
+    Args:
+        dataset: a `Dataset`, or a name in Detectron2's DatasetCatalog. Predicted classes index its classes.
+        output_dir: receives detections.json and, for VOC data, comp4/.
+        protocol: "coco", "voc07" or "voc"; by default the data's own.
+        limit: of detections per image and class; by default `detection_limit` under COCO's protocol.
+        distributed: gather every process's predictions, and score them on the main one.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset | str,
+        output_dir: str | Path | None = None,
+        *,
+        protocol: str | None = None,
+        limit: int | None = None,
+        distributed: bool = True,
+    ) -> None:
+        if isinstance(dataset, str):
+            from giou_rcnn.engine.catalog import load_dataset
+
+            dataset = load_dataset(dataset)
+        self._dataset = dataset
+        self._output_dir = None if output_dir is None else Path(output_dir)
+        self._protocol = choose_protocol(dataset, protocol).name  # a misspelling fails before inference
+        self._limit = limit
+        self._distributed = distributed
+        self._image_index = {image_id: index for index, image_id in enumerate(dataset.image_ids)}
+        self.reset()
+
+    def reset(self) -> None:
+        self._predictions: dict[int, _Prediction] = {}
+
+    def process(self, inputs: list[dict[str, Any]], outputs: list[dict[str, Any]]) -> None:
+        for image, output in zip(inputs, outputs, strict=True):
+            if image["image_id"] not in self._image_index:
+                raise UserError(f"image {image['image_id']!r} is not in {self._dataset.source}")
+            self._predictions[self._image_index[image["image_id"]]] = _to_arrays(
+                output["instances"].to("cpu")
+            )
+
+    def evaluate(self) -> dict[str, dict[str, float]]:
+        """The tables in percent; empty on the other processes, and for data without labels."""
+        shares = comm.gather(self._predictions, dst=0) if self._distributed else [self._predictions]
+        if self._distributed and not comm.is_main_process():
+            return {}
+        # Keyed by image, since samplers repeat images to give each process as many.
+        detections = _join({image: found for share in shares for image, found in share.items()})
+        check_columns(detections, self._dataset)
+        if self._output_dir is not None:
+            write_coco_results(self._output_dir / "detections.json", detections, self._dataset)
+            if self._dataset.format == "voc":
+                write_comp4(self._output_dir / "comp4", detections, self._dataset)
+        return (
+            evaluate(self._dataset, detections, self._protocol, self._limit) if self._dataset.labelled else {}
+        )
+
+
+def _to_arrays(instances: Instances) -> _Prediction:
+    masks = None
+    if instances.has("pred_masks"):
+        masks = [rle.encode(np.asfortranarray(mask, np.uint8)) for mask in instances.pred_masks.numpy()]
+        masks = [{"size": mask["size"], "counts": mask["counts"].decode()} for mask in masks]
+    return _Prediction(
+        instances.pred_classes.numpy().astype(np.int64),
+        instances.scores.detach().double().numpy().copy(),
+        corners_to_boxes(instances.pred_boxes.tensor.detach().numpy()),
+        masks,
+    )
+
+
+def _join(predictions: dict[int, _Prediction]) -> Detections:
+    images = sorted(predictions)
+    ordered = [predictions[image] for image in images]
+    has_masks = any(found.masks is not None for found in ordered)
+    return Detections(
+        image_index=np.repeat(np.array(images, np.int64), [len(found.scores) for found in ordered]),
+        class_index=np.concatenate([np.empty(0, np.int64), *(found.classes for found in ordered)]),
+        scores=np.concatenate([np.empty(0), *(found.scores for found in ordered)]),
+        boxes=np.concatenate([np.empty((0, 4)), *(found.boxes for found in ordered)]),
+        masks=[mask for found in ordered for mask in found.masks or []] if has_masks else None,
+    )

@@ -1,0 +1,82 @@
+"""What the metrics take: objects and detections, as columns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from giou_rcnn.errors import UserError
+
+if TYPE_CHECKING:
+    from giou_rcnn.data.dataset import Dataset
+
+
+@dataclass(frozen=True)
+class GroundTruth:
+    """The columns of a `Dataset` that scoring reads, for objects that come from no file."""
+
+    class_names: Sequence[str]
+    image_ids: Sequence[int | str]
+
+    image_index: NDArray[np.int64]  # (objects,)
+    class_index: NDArray[np.int64]  # (objects,)
+    boxes: NDArray[np.float64]  # (objects, 4): x, y, width, height
+    areas: NDArray[np.float64]  # (objects,)
+    crowd: NDArray[np.bool_]  # (objects,)
+    difficult: NDArray[np.bool_]  # (objects,)
+
+    masks: Sequence[Any] | None = None  # per object: COCO polygons or an RLE
+    image_sizes: NDArray[np.int64] | None = None  # (images, 2): height, width; masks need it
+    format: str = "coco"
+    voc_year: int | None = None
+    labelled: bool = True
+
+
+Truth: TypeAlias = "Dataset | GroundTruth"
+
+
+@dataclass(frozen=True)
+class Detections:
+    """A detector's output. The indices point into the ground truth's `image_ids` and `class_names`."""
+
+    image_index: NDArray[np.int64]  # (detections,)
+    class_index: NDArray[np.int64]  # (detections,)
+    scores: NDArray[np.float64]  # (detections,)
+    boxes: NDArray[np.float64] | None  # (detections, 4): x, y, width, height; None if there are only masks
+    masks: Sequence[Any] | None = None  # per detection: COCO polygons or an RLE
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+
+def check_columns(columns: "Truth | Detections", truth: Truth) -> None:
+    """Refuse what would give a wrong score, or send the compiled loops outside their arrays."""
+    count = len(columns.image_index)
+    if isinstance(columns, Detections):
+        noun, names = "detection", ["scores"]
+    else:
+        noun, names = "object", ["areas", "crowd", "difficult"]
+    for name in ["image_index", "class_index", "boxes", *names]:
+        column, shape = getattr(columns, name), (count, 4) if name == "boxes" else (count,)
+        if column is not None and column.shape != shape:
+            raise UserError(f"the {noun}s' {name} have shape {column.shape}, not {shape}")
+    if columns.masks is not None and len(columns.masks) != count:
+        raise UserError(f"there are {len(columns.masks)} masks for {count} {noun}s")
+
+    def require(good: NDArray[np.bool_], fault: str) -> None:
+        if not good.all():
+            bad = np.flatnonzero(~good.reshape(count, -1).all(axis=1))
+            image = truth.image_ids[columns.image_index[bad[0]]]
+            raise UserError(f"{len(bad)} of {count} {noun}s have {fault}; the first is on image {image!r}")
+
+    if count and not 0 <= columns.image_index.min() <= columns.image_index.max() < len(truth.image_ids):
+        raise UserError(f"the {noun}s' image_index must lie in 0..{len(truth.image_ids) - 1}")
+    classes = len(truth.class_names)
+    require((columns.class_index >= 0) & (columns.class_index < classes), f"a class outside 0..{classes - 1}")
+    if isinstance(columns, Detections):
+        require(np.isfinite(columns.scores), "a score that is NaN or infinite")
+    if columns.boxes is not None:
+        require(np.isfinite(columns.boxes), "a coordinate that is NaN or infinite")
+        require((columns.boxes[:, 2] >= 0) & (columns.boxes[:, 3] >= 0), "a negative width or height")
