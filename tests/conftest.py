@@ -14,3 +14,28 @@ def real_data():
     if not folder:
         pytest.skip("GIOU_RCNN_TEST_DATA does not name the folder of real data sets")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    """A folder with train.json, val.json and their images."""
+    from giou_rcnn.data.synthetic import generate_shapes
+
+    folder = tmp_path_factory.mktemp("shapes")
+    generate_shapes(folder, "train", 11, seed=1, size=64)
+    generate_shapes(folder, "val", 6, seed=2, size=64)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def backbone(tmp_path_factory):
+    from tiny import save_backbone
+
+    return save_backbone(tmp_path_factory.mktemp("weights") / "backbone.pth")
+
+
+@pytest.fixture
+def train(shapes, backbone, tmp_path):
+    from tiny import Launcher
+
+    return Launcher(shapes, backbone, tmp_path / "run")

@@ -40,6 +40,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return command.run(parser.parse_intermixed_args(arguments[1:])) or 0
     except (UserError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
-        return 1
+        return getattr(error, "exit_status", 1)
     except KeyboardInterrupt:
         return 130

@@ -1,0 +1,62 @@
+"""Train a model, resume a run, or score its weights.
+
+examples:
+  giou-rcnn train --config-file GIoU/finetune/faster_rcnn_R_50_FPN_giou.yaml \\
+      --train train.json --val val.json OUTPUT_DIR runs/first
+  giou-rcnn train --resume OUTPUT_DIR runs/first
+  giou-rcnn train --eval-only --val test.json OUTPUT_DIR runs/first
+"""
+
+import argparse
+from typing import Any
+
+from giou_rcnn.registration import register
+
+
+def add_training_arguments(parser: argparse.ArgumentParser) -> None:
+    """The arguments that say what to train, and on what."""
+    labels = "a COCO json, a VOC split file, a folder of VOC XML, or a name in Detectron2's catalog"
+    parser.add_argument("--config-file", default="", metavar="FILE", help="a YAML file or a GIoU/ zoo name")
+    parser.add_argument("--train", metavar="PATH", help=f"labels to train on: {labels}")
+    parser.add_argument("--val", metavar="PATH", help="labels to score on")
+    parser.add_argument("--images", metavar="DIR", help="where the images are, if not in a usual place")
+    parser.add_argument("opts", nargs="*", metavar="KEY VALUE", help="config overrides")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_training_arguments(parser)
+    parser.add_argument("--resume", action="store_true", help="go on from OUTPUT_DIR's latest checkpoint")
+    parser.add_argument(
+        "--eval-only", action="store_true", help="score OUTPUT_DIR's weights, or MODEL.WEIGHTS"
+    )
+    parser.add_argument("--num-gpus", type=int, default=1, metavar="N", help="processes on each machine")
+    parser.add_argument("--num-machines", type=int, default=1, metavar="N")
+    parser.add_argument("--machine-rank", type=int, default=0, metavar="N", help="this machine's, from 0")
+    parser.add_argument("--dist-url", default="auto", metavar="URL", help="tcp://HOST:PORT of machine 0")
+
+
+def overrides_of(args: argparse.Namespace) -> dict[str, Any]:
+    from giou_rcnn.config import parse_overrides
+
+    overrides: dict[str, Any] = {}
+    if args.train:
+        # The config's own test set has other classes.
+        overrides = {"DATASETS.TRAIN": (args.train,), "DATASETS.TEST": ()}
+    if args.val:
+        overrides["DATASETS.TEST"] = (args.val,)
+    if args.images:
+        overrides["GIOU.IMAGES"] = args.images
+    return overrides | parse_overrides(args.opts)
+
+
+def run(args: argparse.Namespace) -> None:
+    register()
+    from giou_rcnn.engine.job import Job
+    from giou_rcnn.engine.processes import Cluster, launch
+
+    job = Job(args.config_file, overrides_of(args), args.resume, args.eval_only)
+    launch(
+        job,
+        job.config().MODEL.DEVICE,
+        Cluster(args.num_gpus, args.num_machines, args.machine_rank, args.dist_url),
+    )

@@ -1,0 +1,39 @@
+"""From the names and paths in `DATASETS` to checked data sets."""
+
+from pathlib import Path
+
+from detectron2.data import DatasetCatalog, MetadataCatalog
+
+from giou_rcnn.data import Dataset, from_records, read_dataset
+from giou_rcnn.errors import UserError
+
+
+def is_registered(name: str) -> bool:
+    return name in DatasetCatalog
+
+
+def load_dataset(name: str, images: str = "") -> Dataset:
+    """A data set by its name in Detectron2's catalog, or by the path of its labels."""
+    folder = Path(images) if images else None
+    if not is_registered(name):
+        return read_dataset(Path(name), folder)
+
+    # Where the catalog names the files, our readers take them, with their checks and VOC's `difficult`.
+    metadata = MetadataCatalog.get(name)
+    if metadata.get("evaluator_type") == "pascal_voc" or (metadata.get("dirname") and metadata.get("split")):
+        labels = Path(metadata.dirname, "ImageSets", "Main", f"{metadata.split}.txt")
+    elif (
+        metadata.get("json_file") and metadata.get("image_root") and metadata.get("evaluator_type") == "coco"
+    ):
+        labels, folder = Path(metadata.json_file), folder or Path(metadata.image_root)
+    else:
+        records = DatasetCatalog.get(name)
+        if not metadata.get("thing_classes"):
+            raise UserError(f"{name} has no class names: set MetadataCatalog.get({name!r}).thing_classes")
+        return from_records(records, metadata.thing_classes)
+    if not labels.is_file():
+        raise UserError(
+            f"{name} needs {labels}, which is missing. Set DETECTRON2_DATASETS to the folder that holds "
+            "coco/ or VOC2007/, or name your own data with --train and --val."
+        )
+    return read_dataset(labels, folder)

@@ -1,0 +1,209 @@
+"""What `giou-rcnn train` does: check everything first, then train or score."""
+
+import logging
+import secrets
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.engine import DefaultTrainer
+from detectron2.utils import comm
+from detectron2.utils.env import seed_all_rng
+
+from giou_rcnn import speed
+from giou_rcnn.config import apply_settings, default_config, read_config, settle
+from giou_rcnn.engine import settings
+from giou_rcnn.engine.batches import TrainingBatches
+from giou_rcnn.engine.catalog import is_registered
+from giou_rcnn.engine.checkpoint import Checkpoint
+from giou_rcnn.engine.console import JobLog, job_log
+from giou_rcnn.engine.job_data import JobData, fit_config, read_job_data
+from giou_rcnn.engine.processes import on_main
+from giou_rcnn.engine.run_folder import RunFolder, new_numbered_folder, read_trained
+from giou_rcnn.engine.trainer import Trainer, compute_dtype
+from giou_rcnn.engine.training_run import TrainingRun
+from giou_rcnn.engine.validation import Results, evaluate_all, in_stock_shape
+from giou_rcnn.engine.weights import make_model
+from giou_rcnn.errors import UserError
+from giou_rcnn.files import write_json
+from giou_rcnn.metrics import format_results
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Job:
+    config_file: str = ""
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    resume: bool = False
+    eval_only: bool = False
+
+    def config(self) -> CfgNode:
+        """The config file, or else the one stored with the run or the weights, under the overrides."""
+        cfg = read_config(self.config_file) if self.config_file else self._stored_config()
+        apply_settings(cfg, self.overrides)
+        # Absolute, so that the stored config serves from any working directory.
+        for role in ("TRAIN", "TEST"):
+            names = cfg.DATASETS[role]
+            cfg.DATASETS[role] = tuple(n if is_registered(n) else str(Path(n).absolute()) for n in names)
+        for node, key in ((cfg.GIOU, "IMAGES"), (cfg.MODEL, "WEIGHTS")):
+            if node[key] and "://" not in node[key]:
+                node[key] = str(Path(node[key]).absolute())
+        settle(cfg)
+        settings.check_settings(cfg)
+        return cfg
+
+    def _stored_config(self) -> CfgNode:
+        output = self.overrides.get("OUTPUT_DIR", default_config().OUTPUT_DIR)
+        cfg = None
+        if self.eval_only and "MODEL.WEIGHTS" in self.overrides:
+            cfg = read_trained(self.overrides["MODEL.WEIGHTS"]).config
+        elif self.resume or self.eval_only:
+            cfg = RunFolder(output).read_config()
+        if cfg is None:
+            raise UserError(
+                "Name a config, such as --config-file GIoU/finetune/faster_rcnn_R_50_FPN_giou.yaml. "
+                "Only --resume and --eval-only can do without, given the OUTPUT_DIR of a run."
+            )
+        cfg.OUTPUT_DIR = output
+        return cfg
+
+    def __call__(self) -> Results:
+        """Do the job on this process, and return the content of results.json."""
+        with job_log(comm.is_main_process()) as log, ExitStack() as held:
+            cfg = DefaultTrainer.auto_scale_workers(self.config(), comm.get_world_size())
+            torch.backends.cudnn.benchmark = cfg.CUDNN_BENCHMARK
+            if cfg.GIOU.ACCELERATE:
+                speed.tune_process()
+            precision = str(compute_dtype(cfg)).removeprefix("torch.")
+            logger.info("Device: %d x %s, %s", comm.get_world_size(), cfg.MODEL.DEVICE, precision)
+            folder, results = (self._score if self.eval_only else self._train)(cfg, log, held)
+            if comm.is_main_process():
+                _report(folder, results)
+            return in_stock_shape(results)
+
+    def _train(self, cfg: CfgNode, log: JobLog, held: ExitStack) -> tuple[RunFolder, dict[str, Results]]:
+        if not cfg.DATASETS.TRAIN:
+            raise UserError("There is nothing to train on: pass --train with a COCO json or a VOC split file")
+        folder = RunFolder(cfg.OUTPUT_DIR)
+        on_main(lambda: held.enter_context(folder.locked()))
+        earlier, resumed = on_main(lambda: self._earlier_run(folder))
+        if cfg.SEED < 0:
+            cfg.SEED = earlier.SEED if earlier else on_main(lambda: secrets.randbelow(2**31))
+
+        start = resumed or on_main(lambda: read_trained(cfg.MODEL.WEIGHTS) if cfg.MODEL.WEIGHTS else None)
+        trained = start.config if start else None
+        if trained:
+            settings.take_input_settings(cfg, trained)
+        known_classes = trained.GIOU.CLASS_NAMES if trained else []
+        data = read_job_data(cfg, cfg.DATASETS.TRAIN, known_classes, may_change_classes=True)
+        self._fit(cfg, data)
+        if resumed:
+            _check_resumable(cfg, data, resumed)
+        if earlier:
+            settings.check_resume(cfg, earlier)
+
+        seed_all_rng(cfg.SEED)
+        batches = TrainingBatches(cfg, data.train)
+        trainer = Trainer(cfg, make_model(cfg, start, fine_tune=not resumed), batches)
+        if resumed:
+            trainer.restore(resumed)
+            logger.info("Resuming after step %d", resumed.steps)
+        del start, resumed
+        head = cfg.MODEL.ROI_BOX_HEAD
+        logger.info(
+            "Box loss: %s, weight %g. Seed: %d", head.BBOX_REG_LOSS_TYPE, head.BBOX_REG_LOSS_WEIGHT, cfg.SEED
+        )
+
+        _open(folder, cfg, log)
+        if trainer.steps < cfg.SOLVER.MAX_ITER:
+            on_main(folder.reopen)
+        return folder, TrainingRun(trainer, data, folder).run()
+
+    def _earlier_run(self, folder: RunFolder) -> tuple[CfgNode | None, Checkpoint | None]:
+        if not folder.is_used():
+            return None, None
+        if not self.resume:
+            raise UserError(
+                f"{folder.path} holds a run already. Add --resume to go on with it, or set another OUTPUT_DIR."
+            )
+        checkpoint = folder.latest_checkpoint()
+        earlier = checkpoint.config if checkpoint else folder.read_config()
+        if earlier is None or not (checkpoint or folder.metrics.exists() or not folder.results.exists()):
+            raise UserError(
+                f"{folder.path} does not hold a giou_rcnn training run, so it cannot be resumed. "
+                "Set another OUTPUT_DIR; any checkpoint can be its MODEL.WEIGHTS."
+            )
+        return earlier, checkpoint
+
+    def _score(self, cfg: CfgNode, log: JobLog, held: ExitStack) -> tuple[RunFolder, dict[str, Results]]:
+        if not cfg.DATASETS.TEST:
+            raise UserError("There is nothing to score on: pass --val with a COCO json or a VOC split file")
+        run = RunFolder(cfg.OUTPUT_DIR)
+        checkpoint = on_main(lambda: self._weights_to_score(cfg, run))
+        cfg.MODEL.WEIGHTS = checkpoint.source
+        if checkpoint.config:
+            settings.take_model_settings(cfg, checkpoint.config, self.overrides)
+            data = read_job_data(cfg, [], checkpoint.config.GIOU.CLASS_NAMES, may_change_classes=False)
+        else:
+            # Stock's checkpoints have no class names: those of the training labels, if named, give the order.
+            own_labels = [name for name in cfg.DATASETS.TRAIN if not is_registered(name)]
+            data = read_job_data(cfg, own_labels, [], may_change_classes=False)
+        self._fit(cfg, data)
+        model = make_model(cfg, checkpoint)
+
+        def claim_folder() -> RunFolder:
+            folder = RunFolder(new_numbered_folder(run.path, "eval")) if run.is_used() else run
+            held.enter_context(folder.locked())
+            return folder
+
+        folder = on_main(claim_folder)
+        _open(folder, cfg, log)
+        return folder, evaluate_all(cfg, model, data.test, folder.path)
+
+    def _weights_to_score(self, cfg: CfgNode, run: RunFolder) -> Checkpoint:
+        """The run's own, unless the command names other weights than those the run started from."""
+        stored = run.read_config()
+        named = "MODEL.WEIGHTS" in self.overrides and not (
+            stored and stored.MODEL.WEIGHTS == cfg.MODEL.WEIGHTS
+        )
+        checkpoint = None if named else run.latest_checkpoint()
+        if checkpoint is None and (not cfg.MODEL.WEIGHTS or (not named and run.metrics.exists())):
+            raise UserError(
+                f"There is no checkpoint in {run.path}: set OUTPUT_DIR to a run, or name MODEL.WEIGHTS"
+            )
+        return checkpoint or read_trained(cfg.MODEL.WEIGHTS)
+
+    def _fit(self, cfg: CfgNode, data: JobData) -> None:
+        fit_config(cfg, data, keep_detection_limit="TEST.DETECTIONS_PER_IMAGE" in self.overrides)
+
+
+def _check_resumable(cfg: CfgNode, data: JobData, checkpoint: Checkpoint) -> None:
+    if checkpoint.data_digest != data.digest():
+        raise UserError(
+            f"Cannot resume {cfg.OUTPUT_DIR}: the train or val labels are not those that it began with. "
+            f"Start a new run in another OUTPUT_DIR, with MODEL.WEIGHTS {checkpoint.source} if you like."
+        )
+    if checkpoint.steps > cfg.SOLVER.MAX_ITER:
+        raise UserError(f"{checkpoint.source} has taken {checkpoint.steps} steps, past SOLVER.MAX_ITER")
+
+
+def _open(folder: RunFolder, cfg: CfgNode, log: JobLog) -> None:
+    on_main(lambda: folder.write_config(cfg))
+    if comm.is_main_process():
+        log.write_to(folder.log)
+    logger.debug("Config:\n%s", cfg.dump())
+
+
+def _report(folder: RunFolder, results: dict[str, Results]) -> None:
+    write_json(folder.results, in_stock_shape(results))
+    for name, scores in results.items():
+        table = (
+            format_results(scores) if "bbox" in scores else "It has no labels, so only detections are saved."
+        )
+        logger.info("\n%s\n%s\n", name, table)
+    logger.info("Saved in %s", folder.path)

@@ -1,0 +1,107 @@
+"""A run's output folder: who may write to it, and which checkpoint is its latest."""
+
+import fcntl
+import itertools
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from detectron2.config import CfgNode
+
+from giou_rcnn.config import config_from_dump
+from giou_rcnn.engine.checkpoint import Checkpoint, DamagedCheckpoint, read_checkpoint
+from giou_rcnn.errors import UserError
+from giou_rcnn.files import atomic_write
+
+logger = logging.getLogger(__name__)
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.config = self.path / "config.yaml"
+        self.metrics = self.path / "metrics.json"
+        self.results = self.path / "results.json"
+        self.log = self.path / "log.txt"
+        self.final = self.path / "model_final.pth"
+        self.best = self.path / "model_best.pth"
+        self.last = self.path / "model_last.pth"  # saved on a signal and before an evaluation
+
+    def periodic(self, steps: int) -> Path:
+        return self.path / f"model_{steps - 1:07d}.pth"
+
+    def is_used(self) -> bool:
+        return any(map(Path.exists, (self.config, self.metrics, self.results))) or any(
+            self.path.glob("model_*.pth")
+        )
+
+    def read_config(self) -> CfgNode | None:
+        text = self.config.read_text("utf-8-sig") if self.config.exists() else ""
+        return config_from_dump(text) if "\nGIOU:" in text else None
+
+    def write_config(self, cfg: CfgNode) -> None:
+        with atomic_write(self.config) as stream:
+            stream.write(cfg.dump().encode())
+
+    def latest_checkpoint(self) -> Checkpoint | None:
+        """The whole checkpoint with the most steps behind it. There is no pointer file to go stale."""
+        periodic = sorted(self.path.glob("model_[0-9]*.pth"), reverse=True)
+        named = [path for path in (self.final, self.last) if path.exists()]
+        newest = [next(self._whole(periodic), None), *self._whole(named)]
+        found = [checkpoint for checkpoint in reversed(newest) if checkpoint]
+        if not found and (periodic or named):
+            raise UserError(f"Every checkpoint in {self.path} is damaged")
+        return read_checkpoint(max(found, key=lambda checkpoint: checkpoint.steps).source) if found else None
+
+    @staticmethod
+    def _whole(paths: list[Path]) -> Iterator[Checkpoint]:
+        for path in paths:
+            try:
+                yield read_checkpoint(path, lazily=True)
+            except DamagedCheckpoint as error:
+                logger.warning("Passing over a checkpoint: %s", error)
+
+    def reopen(self) -> None:
+        """Before a finished run trains on, set its ending aside, so that it cannot pass for the new one's."""
+        if not self.final.exists():
+            return
+        steps = read_checkpoint(self.final, lazily=True).steps
+        archive = self.path / f"ended_at_{steps}"
+        archive.mkdir(exist_ok=True)
+        for path in (self.results, *self.path.glob("detections*"), *self.path.glob("comp4*")):
+            if path.exists():
+                path.replace(archive / path.name)
+        self.final.replace(self.periodic(steps))
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Hold the folder against other jobs. A POSIX lock dies with its process, and forks do not inherit it."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        with (self.path / ".lock").open("w") as lock:
+            try:
+                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except (BlockingIOError, PermissionError) as error:
+                raise UserError(
+                    f"Another job is running in {self.path}. Choose another OUTPUT_DIR."
+                ) from error
+            yield
+
+
+def new_numbered_folder(parent: Path, name: str) -> Path:
+    parent.mkdir(parents=True, exist_ok=True)
+    for number in itertools.count(1):
+        with suppress(FileExistsError):
+            (path := parent / f"{name}_{number}").mkdir()
+            break
+    return path
+
+
+def read_trained(run: str | Path) -> Checkpoint:
+    """A checkpoint, or the latest one of a run's folder."""
+    if not Path(run).is_dir():
+        return read_checkpoint(run)
+    checkpoint = RunFolder(run).latest_checkpoint()
+    if checkpoint is None:
+        raise UserError(f"There is no checkpoint in {run}")
+    return checkpoint

@@ -1,0 +1,70 @@
+"""One image of a data set, as the dict that a Detectron2 model takes."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from detectron2.config import CfgNode
+from detectron2.data import detection_utils
+from detectron2.data import transforms as T
+from detectron2.structures import BoxMode, Instances
+from numpy.typing import NDArray
+
+from giou_rcnn.data import Dataset
+from giou_rcnn.data.images import read_dataset_image
+
+Sample = dict[str, Any]
+
+
+def usable_objects(dataset: Dataset, needs_masks: bool) -> NDArray[np.bool_]:
+    if not needs_masks or dataset.masks is None:
+        return dataset.trainable
+    return dataset.trainable & np.array([mask is not None for mask in dataset.masks], bool)
+
+
+class SampleMaker:
+    """Stock's `DatasetMapper`, on our image reader. Augmentation draws from NumPy's global generator."""
+
+    def __init__(self, cfg: CfgNode, *, augment: bool) -> None:
+        steps = detection_utils.build_augmentation(cfg, is_train=augment)
+        self._crops = augment and cfg.INPUT.CROP.ENABLED
+        if self._crops:
+            steps.insert(0, T.RandomCrop(cfg.INPUT.CROP.TYPE, cfg.INPUT.CROP.SIZE))
+        self._steps = T.AugmentationList(steps)
+        self._channels = {"RGB": slice(None), "BGR": slice(None, None, -1)}[cfg.INPUT.FORMAT]
+        self._mask_format = cfg.INPUT.MASK_FORMAT
+        self.with_masks = cfg.MODEL.MASK_ON
+
+    def from_pixels(self, rgb: NDArray[np.uint8]) -> tuple[Sample, T.Transform]:
+        resized = T.AugInput(rgb)
+        transform = self._steps(resized)
+        image = torch.from_numpy(resized.image[:, :, self._channels].transpose(2, 0, 1).copy())
+        return {"image": image, "height": rgb.shape[0], "width": rgb.shape[1]}, transform
+
+    def from_dataset(self, dataset: Dataset, index: int, usable: NDArray[np.bool_] | None = None) -> Sample:
+        """With `usable`, a flag for each of the data set's objects, the sample holds those as targets."""
+        sample, transform = self.from_pixels(read_dataset_image(dataset, index))
+        sample.update(image_id=dataset.image_ids[index], file_name=dataset.image_files[index])
+        if usable is not None:
+            rows = dataset.object_slice(index)
+            objects = rows.start + np.flatnonzero(usable[rows])
+            sample["instances"] = self._targets(dataset, objects, transform, tuple(sample["image"].shape[1:]))
+        return sample
+
+    def _targets(
+        self, dataset: Dataset, objects: NDArray[np.intp], transform: T.Transform, size: tuple[int, ...]
+    ) -> Instances:
+        annotations = []
+        for row in objects.tolist():
+            annotation = {
+                "bbox": dataset.boxes[row].tolist(),
+                "bbox_mode": BoxMode.XYWH_ABS,
+                "category_id": int(dataset.class_index[row]),
+            }
+            if self.with_masks and dataset.masks is not None:
+                annotation["segmentation"] = dataset.masks[row]
+            annotations.append(detection_utils.transform_instance_annotations(annotation, transform, size))
+        targets = detection_utils.annotations_to_instances(annotations, size, self._mask_format)
+        if self._crops and targets.has("gt_masks"):
+            targets.gt_boxes = targets.gt_masks.get_bounding_boxes()
+        return detection_utils.filter_empty_instances(targets)

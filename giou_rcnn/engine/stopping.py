@@ -1,0 +1,22 @@
+"""Turn SIGTERM and Ctrl-C into a request that training honours between steps."""
+
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class Stopped(SystemExit):
+    """The run was saved and ends early, with the shell's exit status for the signal."""
+
+
+@contextmanager
+def on_stop_signal(handle: Callable[[int], Any]) -> Iterator[None]:
+    previous = [signal.signal(number, lambda received, _: handle(received)) for number in STOP_SIGNALS]
+    try:
+        yield
+    finally:
+        for number, handler in zip(STOP_SIGNALS, previous, strict=True):
+            signal.signal(number, handler)

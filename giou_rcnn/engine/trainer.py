@@ -1,0 +1,165 @@
+"""One optimisation step, as a function of the weights, the optimiser's state, the seed and the iteration."""
+
+import time
+from collections import defaultdict
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from detectron2 import solver
+from detectron2.config import CfgNode
+from detectron2.utils import comm
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from giou_rcnn import speed
+from giou_rcnn.engine.batches import MODEL, TrainingBatches, derive_seed
+from giou_rcnn.engine.checkpoint import Checkpoint
+from giou_rcnn.engine.history import MeanStorage
+from giou_rcnn.engine.samples import Sample
+from giou_rcnn.engine.weights import first_non_finite
+from giou_rcnn.errors import Diverged, UserError
+from giou_rcnn.speed.precision import autocast, resolve_precision
+
+# A healthy model's loss is a few units. Past this its weights are ruined, though still finite.
+DIVERGED_LOSS = 1e4
+
+
+def compute_dtype(cfg: CfgNode) -> torch.dtype:
+    return resolve_precision(cfg.GIOU.PRECISION, torch.device(cfg.MODEL.DEVICE), cfg.SOLVER.AMP.ENABLED)
+
+
+def in_precision(cfg: CfgNode) -> AbstractContextManager[Any]:
+    return autocast(torch.device(cfg.MODEL.DEVICE), compute_dtype(cfg))
+
+
+class Trainer:
+    """Call `step` inside `with trainer.storage:`, with `batches[trainer.steps]`."""
+
+    def __init__(self, cfg: CfgNode, model: nn.Module, batches: TrainingBatches) -> None:
+        self.cfg, self.model, self.batches = cfg, model, batches
+        self.steps = 0
+        self.storage = MeanStorage()
+        self._device = torch.device(cfg.MODEL.DEVICE)
+        self._latest_passes: list[list[Sample]] = []
+        self._step_ended = time.perf_counter()
+
+        self._optimizer = (speed if cfg.GIOU.ACCELERATE else solver).build_optimizer(cfg, model)
+        self._scaler = torch.amp.GradScaler(self._device.type, enabled=compute_dtype(cfg) == torch.float16)
+        try:
+            self._schedule = solver.build_lr_scheduler(cfg, self._optimizer)
+        except ValueError as error:
+            raise UserError(f"SOLVER's learning-rate schedule cannot be built: {error}") from error
+        self._parallel: nn.Module = model
+        if comm.get_world_size() > 1:
+            device_ids = [torch.cuda.current_device()] if self._device.type == "cuda" else None
+            self._parallel = DistributedDataParallel(model, device_ids=device_ids, broadcast_buffers=False)
+        model.train()
+
+    def step(self, passes: list[list[Sample]], stop_signal: int = 0) -> int:
+        """Take one step. Return the highest `stop_signal` of any process, so that all stop together."""
+        self.storage.iter = self.steps
+        self.storage.put_scalar("data_time", time.perf_counter() - self._step_ended)
+        self._latest_passes = passes
+        self._optimizer.zero_grad()
+        losses: dict[str, Any] = defaultdict(float)
+        for number, samples in enumerate(passes):
+            more_to_come = number + 1 < len(passes) and isinstance(self._parallel, DistributedDataParallel)
+            with self._parallel.no_sync() if more_to_come else nullcontext():  # type: ignore[operator]
+                # Seeded by place in the batch, so that k passes here equal one pass on each of k processes.
+                torch.manual_seed(
+                    derive_seed(self.cfg.SEED, MODEL, self.steps, self.batches.slots[number, 0])
+                )
+                pass_losses = self._losses(self._parallel, samples, self.steps)
+                self._scaler.scale(torch.stack(list(pass_losses.values())).sum() / len(passes)).backward()
+            for name, loss in pass_losses.items():
+                losses[name] += loss.detach() / len(passes)
+
+        means, stop_signal = self._agree(losses, stop_signal)
+        self._check_loss(sum(means.values()), self.steps)
+        # Read from the schedule afresh, so that it has no state to save and a changed one applies on resume.
+        self._schedule.last_epoch = self.steps
+        for group, rate in zip(self._optimizer.param_groups, self._schedule.get_lr(), strict=True):
+            group["lr"] = rate
+        self._scaler.unscale_(self._optimizer)
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
+
+        self.steps += 1
+        previous, self._step_ended = self._step_ended, time.perf_counter()
+        rate = max(self._optimizer.param_groups, key=lambda group: len(group["params"]))["lr"]
+        self.storage.put_scalars(
+            total_loss=sum(means.values()), lr=rate, time=self._step_ended - previous, **means
+        )
+        return stop_signal
+
+    def restart_clock(self) -> None:
+        """Leave a pause out of the next step's time."""
+        self._step_ended = time.perf_counter()
+
+    def _losses(self, model: nn.Module, samples: list[Sample], iteration: int) -> dict[str, Tensor]:
+        try:
+            with in_precision(self.cfg):
+                return model(samples)
+        except FloatingPointError as error:
+            raise self._diverged("the proposals hold NaN or infinity", iteration) from error
+        except AssertionError as error:
+            if "infinite or NaN" in str(error) or "bad box" in str(error):
+                raise self._diverged("the boxes hold NaN or infinity", iteration) from error
+            raise
+
+    def _agree(self, losses: dict[str, Tensor], stop_signal: int) -> tuple[dict[str, float], int]:
+        """Mean losses over all processes, with the step's one wait for the device."""
+        values = torch.stack(list(losses.values())).float()
+        if comm.get_world_size() == 1:
+            return dict(zip(losses, values.tolist(), strict=True)), stop_signal
+        mine = torch.cat([values, values.new_full((1,), stop_signal)])
+        everyone = [torch.empty_like(mine) for _ in range(comm.get_world_size())]
+        dist.all_gather(everyone, mine)
+        *columns, signals = torch.stack(everyone, dim=1).tolist()
+        return {name: sum(c) / len(c) for name, c in zip(losses, columns, strict=True)}, int(max(signals))
+
+    def _check_loss(self, loss: float, iteration: int) -> None:
+        if not loss < DIVERGED_LOSS:
+            raise self._diverged(f"the loss is {loss:.3g}", iteration)
+
+    def _diverged(self, symptom: str, iteration: int) -> Diverged:
+        return Diverged(
+            f"Training diverged at iteration {iteration}: {symptom}. No checkpoint holds the diverged weights.\n"
+            f"Images in that batch: {', '.join(self.batches.files(iteration))}\n"
+            f"Lower SOLVER.BASE_LR (now {self.cfg.SOLVER.BASE_LR:g} for a batch of {self.cfg.SOLVER.IMS_PER_BATCH}; "
+            "the paper uses 0.00125 an image), raise SOLVER.WARMUP_ITERS, or set "
+            "SOLVER.CLIP_GRADIENTS.ENABLED True. Then add --resume."
+        )
+
+    def check_health(self) -> None:
+        """Raise if the latest update ruined the weights, which the next step would be the first to show."""
+        if bad := first_non_finite(self.model.state_dict()):
+            raise self._diverged(f"{bad} holds NaN or infinity", self.steps - 1)
+        buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
+        with torch.no_grad(), MeanStorage(self.steps):
+            losses = self._losses(self.model, self._latest_passes[0], self.steps - 1)
+            for buffer, before in buffers:  # a trainable batch norm has just moved its statistics
+                buffer.copy_(before)
+        self._check_loss(sum(self._agree(losses, 0)[0].values()), self.steps - 1)
+
+    def snapshot(self) -> Checkpoint:
+        state = self._optimizer.state
+        optimizer = {name: dict(state[p]) for name, p in self.model.named_parameters() if p in state}
+        weights = self.model.state_dict()
+        return Checkpoint(
+            "", weights, self.cfg, self.steps, optimizer=optimizer, scaler=self._scaler.state_dict()
+        )
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """Take up a checkpoint's place in training. Rates and decay stay those of today's config."""
+        self.steps = checkpoint.steps
+        parameters = dict(self.model.named_parameters())
+        for name, state in (checkpoint.optimizer or {}).items():
+            # A fused optimiser needs its state in the parameter's memory layout.
+            self._optimizer.state[parameters[name]] = {
+                key: torch.empty_like(parameters[name]).copy_(value) for key, value in state.items()
+            }
+        if checkpoint.scaler:
+            self._scaler.load_state_dict(checkpoint.scaler)

@@ -1,0 +1,89 @@
+"""Build a model and give it a checkpoint's weights, or say why they do not fit."""
+
+import logging
+import re
+from collections.abc import Iterable, Mapping
+
+import torch
+from detectron2.checkpoint.c2_model_loading import align_and_update_state_dicts
+from detectron2.config import CfgNode
+from detectron2.modeling import build_model
+from torch import Tensor, nn
+
+from giou_rcnn.engine.checkpoint import Checkpoint
+from giou_rcnn.errors import UserError
+from giou_rcnn.speed import accelerate
+
+logger = logging.getLogger(__name__)
+
+_RESNET = re.compile(r"(^|\.)(stem|res\d\.\d+)\.")
+_PER_CLASS = re.compile(r"\.(cls_score|bbox_pred|mask_head\.predictor)\.")
+# Stored by other Detectron2 versions, or of a head whose absence changes no box.
+_HARMLESS_EXTRA = re.compile(r"cell_anchors|^pixel_(mean|std)$|\.(mask|keypoint)_head\.|num_batches_tracked")
+
+
+def first_non_finite(weights: Mapping[str, Tensor]) -> str | None:
+    return next((name for name, value in weights.items() if not torch.isfinite(value).all()), None)
+
+
+def _layers(names: Iterable[str]) -> str:
+    """A short list of the modules that hold these weights."""
+    modules = (re.sub(r"\d+$", "", ".".join(name.split(".")[:-1][:3])) for name in names)
+    unique = list(dict.fromkeys(modules))
+    return ", ".join(unique[:12]) + (", ..." if len(unique) > 12 else "")
+
+
+def load_weights(model: nn.Module, checkpoint: Checkpoint, *, fine_tune: bool, other_classes: bool) -> None:
+    """To `fine_tune`, the ResNet must be whole and the rest may start afresh. Otherwise all must fit."""
+    wanted, given = model.state_dict(), checkpoint.weights
+    if bad := first_non_finite(given):
+        raise UserError(f"{checkpoint.source} is refused: {bad} holds NaN or infinity")
+    if checkpoint.match_by_suffix:
+        given = align_and_update_state_dicts(wanted, given, c2_conversion=checkpoint.caffe2_names)
+
+    misshapen = [name for name in wanted if name in given and given[name].shape != wanted[name].shape]
+    per_class = [name for name in wanted if _PER_CLASS.search(name)]
+    replaced = per_class if fine_tune and (other_classes or set(misshapen) & set(per_class)) else []
+    fitting = {name: given[name] for name in wanted if name in given and name not in replaced}
+    if checkpoint.caffe2_names:  # these have the statistics folded into scale and bias
+        for name in wanted.keys() - fitting.keys():
+            if name.endswith(("running_mean", "running_var")):
+                fitting[name] = torch.full_like(wanted[name], float(name.endswith("var")))
+    missing = [name for name in wanted if name not in fitting and not name.endswith("num_batches_tracked")]
+    unused = [name for name in given if name not in wanted and not _HARMLESS_EXTRA.search(name)]
+
+    unfit = f"{checkpoint.source} does not fit this model"
+    for name in misshapen:
+        if name not in replaced:
+            cause = " (the number of classes differs)" if name in per_class else ""
+            shapes = f"{tuple(given[name].shape)} there and {tuple(wanted[name].shape)} here"
+            raise UserError(f"{unfit}: {name} is {shapes}{cause}")
+    if not fitting:
+        raise UserError(f"{unfit}: none of its {len(given)} weights has the name of a layer")
+    if needed := [name for name in missing if not fine_tune or _RESNET.search(name)]:
+        raise UserError(f"{unfit}: it has no weights for {_layers(needed)}")
+    if surplus := [name for name in unused if not fine_tune or _RESNET.search(name)]:
+        raise UserError(f"{unfit}: the model has no place for {_layers(surplus)}")
+
+    model.load_state_dict(wanted | fitting)
+    logger.info("Weights: %s", checkpoint.source)
+    if missing:
+        logger.info("Starting afresh: %s", _layers(missing))
+
+
+def make_model(cfg: CfgNode, checkpoint: Checkpoint | None, *, fine_tune: bool = False) -> nn.Module:
+    try:
+        model = build_model(cfg)
+    except (KeyError, AssertionError) as error:  # how Detectron2 refuses a setting
+        raise UserError(f"Detectron2 cannot build the model of this config: {error!r}") from error
+    if checkpoint is not None:
+        other_classes = (
+            checkpoint.config is not None and checkpoint.config.GIOU.CLASS_NAMES != cfg.GIOU.CLASS_NAMES
+        )
+        load_weights(model, checkpoint, fine_tune=fine_tune, other_classes=other_classes)
+    elif cfg.MODEL.RESNETS.NORM == "FrozenBN":
+        raise UserError(
+            "MODEL.WEIGHTS is empty, and frozen batch norm diverges without pretrained weights. Set "
+            "MODEL.WEIGHTS hf://timm/resnet50.tv_in1k, or MODEL.RESNETS.NORM GN MODEL.BACKBONE.FREEZE_AT 0."
+        )
+    return accelerate(model) if cfg.GIOU.ACCELERATE else model
