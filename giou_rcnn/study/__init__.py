@@ -1,0 +1,1 @@
+"""Train every loss with every seed, and report whether the losses differ."""

@@ -1,0 +1,126 @@
+"""Check a study's config and data before any run starts, and settle its plan."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from detectron2.engine import DefaultTrainer
+
+from giou_rcnn.data import Dataset
+from giou_rcnn.engine.catalog import is_registered, load_dataset
+from giou_rcnn.engine.job import Job
+from giou_rcnn.engine.job_data import JobData, fit_config, read_job_data
+from giou_rcnn.engine.run_folder import RunFolder
+from giou_rcnn.errors import UserError
+from giou_rcnn.study.arms import ARM_KEYS, DEFAULT_LOSSES, choose_arms
+from giou_rcnn.study.plan import Plan, check_same_study, read_plan, shared_settings
+from giou_rcnn.study.runs import Run, runs_of
+
+DEFAULT_SEEDS = 3
+_SET_BY = {"SEED": "--seeds", "OUTPUT_DIR": "--output"} | dict.fromkeys(ARM_KEYS, "--losses")
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asks for. Whatever is left out is taken from the study already in `output`."""
+
+    output: Path
+    config_file: str
+    overrides: dict[str, Any]
+    test: str | None = None
+    losses: Sequence[str] = ()
+    seeds: int | None = None
+    gpus_per_run: int | None = None
+
+
+@dataclass(frozen=True)
+class Study:
+    output: Path
+    plan: Plan
+    datasets: dict[str, Dataset]  # as `plan.scored_on`
+    device: str
+
+    @property
+    def runs(self) -> list[Run]:
+        return runs_of(self.plan, self.output)
+
+
+def prepare_study(request: Request, *, trains_here: bool) -> Study:
+    output = request.output.absolute()
+    earlier = read_plan(output)
+    _check_request(request, earlier)
+    if earlier and request.config_file and not any(run.folder.is_used() for run in runs_of(earlier, output)):
+        earlier = None  # nothing has been trained, so a mistake can still be put right
+
+    config_file, overrides = request.config_file, request.overrides
+    if earlier and not config_file:
+        data_sets = {"DATASETS.TRAIN": earlier.train, "DATASETS.TEST": [earlier.scored_on["val"]]}
+        config_file, overrides = earlier.config_file, earlier.overrides | data_sets | overrides
+    arms = choose_arms(request.losses or (() if earlier else DEFAULT_LOSSES), earlier.arms if earlier else ())
+    gpus_per_run = request.gpus_per_run or (earlier.gpus_per_run if earlier else 1)
+
+    # A cluster's login node has no GPU, yet must print commands and build the report.
+    elsewhere = {} if trains_here else {"MODEL.DEVICE": "cpu"}
+    configs = [Job(config_file, overrides | arm.overrides | elsewhere).config() for arm in arms]
+    cfg = DefaultTrainer.auto_scale_workers(configs[0], gpus_per_run)
+    if not cfg.DATASETS.TRAIN or len(cfg.DATASETS.TEST) != 1:
+        raise UserError("A study needs labels to train on and one set to score on: pass --train and --val")
+    data = read_job_data(cfg, cfg.DATASETS.TRAIN, [], may_change_classes=True)
+    fit_config(cfg, data, keep_detection_limit="TEST.DETECTIONS_PER_IMAGE" in overrides)
+
+    scored_on, datasets = {"val": cfg.DATASETS.TEST[0]}, {"val": data.test[cfg.DATASETS.TEST[0]]}
+    if test := request.test or (earlier and earlier.scored_on.get("test")):
+        scored_on["test"] = test if is_registered(test) else str(Path(test).absolute())
+        datasets["test"] = load_dataset(test, cfg.GIOU.IMAGES).with_classes(data.class_names)
+    _check_scorable(datasets)
+
+    absolute = {"GIOU.IMAGES": cfg.GIOU.IMAGES, "MODEL.WEIGHTS": cfg.MODEL.WEIGHTS}
+    plan = Plan(
+        config_file=str(Path(config_file).absolute()) if Path(config_file).is_file() else config_file,
+        overrides={
+            key: str(absolute.get(key, value))
+            for key, value in overrides.items()
+            if key not in ("DATASETS.TRAIN", "DATASETS.TEST")
+        },
+        train=list(cfg.DATASETS.TRAIN),
+        scored_on=scored_on,
+        arms=arms,
+        seeds=max(request.seeds or 0, earlier.seeds if earlier else 0) or DEFAULT_SEEDS,
+        gpus_per_run=gpus_per_run,
+        settings=shared_settings(cfg),
+        digests={"train": _digest(data.train)} | {role: _digest([d]) for role, d in datasets.items()},
+    )
+    if earlier:
+        check_same_study(earlier, plan, output)
+    study = Study(output, plan, datasets, cfg.MODEL.DEVICE)
+    for run in study.runs:
+        run.check_belongs()
+    return study
+
+
+def _check_request(request: Request, earlier: Plan | None) -> None:
+    for option, count in (("--seeds", request.seeds), ("--num-gpus", request.gpus_per_run)):
+        if count is not None and count < 1:
+            raise UserError(f"{option} must be 1 or more, not {count}")
+    for key in request.overrides.keys() & _SET_BY.keys():
+        raise UserError(f"The study sets {key} for each run: use {_SET_BY[key]} instead")
+    if RunFolder(request.output).is_used():
+        raise UserError(f"{request.output} holds a single run. Give the study an --output of its own.")
+    if not request.config_file and not earlier:
+        raise UserError(
+            f"There is no study in {request.output}. To start one, name a config, such as "
+            "--config-file GIoU/finetune/faster_rcnn_R_50_FPN_giou.yaml."
+        )
+
+
+def _check_scorable(datasets: dict[str, Dataset]) -> None:
+    for role, dataset in datasets.items():
+        if len(set(dataset.image_index[~(dataset.crowd | dataset.difficult)].tolist())) < 2:
+            raise UserError(f"--{role} {dataset.source} needs at least two images with labelled objects")
+    if "test" in datasets and set(datasets["test"].image_files) == set(datasets["val"].image_files):
+        raise UserError("--test has the images of --val, so it could confirm nothing: name other images")
+
+
+def _digest(datasets: list[Dataset]) -> str:
+    return JobData(datasets[0].class_names, datasets, {}).digest()
