@@ -2,11 +2,10 @@
 
 import codecs
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
-from operator import attrgetter
 from pathlib import Path, PureWindowsPath
-from typing import Any, NoReturn, TypedDict
+from typing import Annotated, Any, NoReturn, TypedDict
 from urllib.parse import unquote
 
 import msgspec
@@ -14,18 +13,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from giou_rcnn.data.dataset import Dataset, Id
+from giou_rcnn.data.messages import first_few
 from giou_rcnn.errors import UserError
 from giou_rcnn.files import atomic_write, write_json
 from giou_rcnn.metrics.inputs import Detections, check_columns
 
 _COMP4_NAME = re.compile(r"(?:comp\d.*?_)?det_[^_]+_(.+)")
 _UNSAFE_IN_FILE_NAMES = re.compile(r'[%/\\:*?"<>|]')
+_BETWEEN_RESULTS = re.compile(rb"\}\s*,\s*\{")
+_BATCH_BYTES = 1 << 17
 _TOO_MANY_FOR_CHANCE = 20  # boxes that all look as if they were in another convention
 
 
 class _Rle(TypedDict):
     size: tuple[int, int]
-    counts: str | list[int]
+    counts: str | list[Annotated[int, msgspec.Meta(ge=0, lt=2**32)]]
 
 
 class _Result(msgspec.Struct, gc=False, omit_defaults=True):
@@ -34,12 +36,16 @@ class _Result(msgspec.Struct, gc=False, omit_defaults=True):
     score: float
     bbox: tuple[float, float, float, float] | None = None
     segmentation: _Rle | list[list[float]] | None = None
+    category_name: str | int | None = None
 
 
 class _ResultsAsDataset(msgspec.Struct):
     annotations: list[_Result]
     images: list[dict[str, Any]] = []
     categories: list[dict[str, Any]] = []
+
+
+_decode = msgspec.json.Decoder(list[_Result] | _ResultsAsDataset, strict=False).decode
 
 
 def read_detections(path: str | Path, dataset: Dataset) -> Detections:
@@ -56,6 +62,12 @@ def read_detections(path: str | Path, dataset: Dataset) -> Detections:
 
 def write_coco_results(path: Path, detections: Detections, dataset: Dataset) -> None:
     absent = [None] * len(detections)
+    # A model may know classes that the ground truth's file does not list. Their names tell the reader so.
+    present = set(dataset.class_index.tolist())
+    names = [
+        name if dataset.labelled and category not in present else None
+        for category, name in enumerate(dataset.class_names)
+    ]
     results = map(
         _Result,
         [dataset.image_ids[image] for image in detections.image_index.tolist()],
@@ -63,6 +75,7 @@ def write_coco_results(path: Path, detections: Detections, dataset: Dataset) -> 
         detections.scores.tolist(),
         absent if detections.boxes is None else detections.boxes.tolist(),
         absent if detections.masks is None else detections.masks,
+        [names[category] for category in detections.class_index.tolist()],
     )
     write_json(path, list(results), indent=0)
 
@@ -73,6 +86,8 @@ def write_comp4(folder: Path, detections: Detections, dataset: Dataset) -> None:
     origins, extents = np.hsplit(detections.boxes, 2)
     numbers = np.c_[detections.scores, origins + 1, origins + extents]
     for category, name in enumerate(dataset.class_names):
+        if dataset.labelled and category not in dataset.class_index:
+            continue  # it has no AP, and the ground truth's files do not name it
         rows = np.flatnonzero(detections.class_index == category)
         lines = [
             " ".join(map(str, [dataset.image_ids[image], *values])) + "\n"
@@ -86,35 +101,66 @@ def write_comp4(folder: Path, detections: Detections, dataset: Dataset) -> None:
 
 
 def _read_json(path: Path, dataset: Dataset) -> Detections:
-    content = path.read_bytes().removeprefix(codecs.BOM_UTF8)
-    try:
-        parsed = msgspec.json.decode(content, type=list[_Result] | _ResultsAsDataset, strict=False)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        _refuse_json(content, error)
     images, classes = _lookup(dataset.image_ids), _lookup(dataset.category_ids)
-    if isinstance(parsed, _ResultsAsDataset):
-        # Such a file numbers its images and classes itself, so their names decide.
-        images = _renumber(parsed.images, "file_name", dataset.image_files, images)
-        classes = _renumber(parsed.categories, "name", dataset.class_names, classes)
-        parsed = parsed.annotations
+    image_index, class_index, scores, boxes = [], [], [], []
+    masks: list[Any] = []
+    for batch in _batches(path.read_bytes().removeprefix(codecs.BOM_UTF8)):
+        if isinstance(batch, _ResultsAsDataset):
+            # Such a file numbers its images and classes itself, so their names decide.
+            images = _renumber(batch.images, "file_name", dataset.image_files, images)
+            classes = _renumber(batch.categories, "name", dataset.class_names, classes)
+            batch = batch.annotations
+        if any(result.category_name for result in batch):
+            batch = _without_foreign_classes(batch, classes, dataset)
+        image_index.append(_indices([r.image_id for r in batch], images, "image", dataset.image_ids))
+        class_index.append(
+            _indices([r.category_id for r in batch], classes, "category", dataset.category_ids)
+        )
+        scores.append(np.array([result.score for result in batch], np.float64))
+        boxes.append(np.fromiter(chain.from_iterable([result.bbox or () for result in batch]), np.float64))
+        masks += [result.segmentation for result in batch]
 
-    count = len(parsed)
-    boxes, masks = list(map(attrgetter("bbox"), parsed)), list(map(attrgetter("segmentation"), parsed))
-    has_boxes, has_masks = all(boxes), all(masks)
-    if not has_masks and any(masks):
-        masks, has_masks = [mask or [] for mask in masks], True  # some tools write an empty mask as nothing
-    if not has_boxes and (any(boxes) or not has_masks):
-        raise UserError(f"detection {boxes.index(None)} has no bbox")
-    coordinates = chain.from_iterable(boxes)
+    all_boxes = np.concatenate(boxes).reshape(-1, 4)
+    has_masks, boxless = any(masks) or not masks, len(masks) - len(all_boxes)
+    if boxless and (len(all_boxes) or not has_masks):
+        raise UserError(f"{boxless} of {len(masks)} detections have no bbox")
     return Detections(
-        image_index=_indices(map(attrgetter("image_id"), parsed), images, "image", dataset.image_ids),
-        class_index=_indices(
-            map(attrgetter("category_id"), parsed), classes, "category", dataset.category_ids
-        ),
-        scores=np.fromiter(map(attrgetter("score"), parsed), np.float64, count),
-        boxes=np.fromiter(coordinates, np.float64, 4 * count).reshape(count, 4) if has_boxes else None,
+        image_index=np.concatenate(image_index),
+        class_index=np.concatenate(class_index),
+        scores=np.concatenate(scores),
+        boxes=None if boxless else all_boxes,
         masks=masks if has_masks else None,
     )
+
+
+def _batches(content: bytes) -> Iterator[list[_Result] | _ResultsAsDataset]:
+    """Decode a long list in pieces, whose objects stay in the CPU's cache and are freed as it goes."""
+    opening, start = b"", 0
+    try:
+        while cut := _BETWEEN_RESULTS.search(content, start + _BATCH_BYTES):
+            try:
+                batch = _decode(opening + content[start : cut.start() + 1] + b"]")
+            except msgspec.DecodeError:
+                break  # a faulty file, or the cut was not at the top level: the rest, taken whole, tells
+            yield batch
+            opening, start = b"[", cut.end() - 1
+        yield _decode(opening + content[start:])
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        try:
+            _decode(content)  # for a message whose position counts from the start of the file
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            _refuse_json(content, error)
+        raise
+
+
+def _without_foreign_classes(results: list[_Result], classes: dict, dataset: Dataset) -> list[_Result]:
+    """Leave out what is, by both id and name, of a class that the ground truth lacks: it has no AP."""
+    names = set(dataset.class_names)
+    return [
+        result
+        for result in results
+        if result.category_id in classes or not result.category_name or result.category_name in names
+    ]
 
 
 def _refuse_json(content: bytes, error: Exception) -> NoReturn:
@@ -124,6 +170,8 @@ def _refuse_json(content: bytes, error: Exception) -> NoReturn:
         raise UserError(f"not COCO results: {error}")
     if found := re.search(rb"[\s:,\[]-?(NaN|Infinity)\b", content):
         raise UserError(f"holds {found[1].decode()} at byte {found.start(1)}; did the model diverge?")
+    if content.lstrip().startswith(b"[") and not content.rstrip().endswith(b"]"):
+        raise UserError("the list of detections does not end; the file may be truncated")
     raise UserError(f"not COCO results json in UTF-8, nor a folder of comp4 files: {error}")
 
 
@@ -138,7 +186,9 @@ def _read_comp4(folder: Path, dataset: Dataset) -> Detections:
         if name in classes:
             files[name] = file
         elif named and file.stat().st_size:
-            raise UserError(f"{file.name} is for class {name!r}; the ground truth has {_some(list(classes))}")
+            raise UserError(
+                f"{file.name} is for class {name!r}; the ground truth has {first_few(list(classes))}"
+            )
     if not files:
         raise UserError("no comp4_det_test_CLASS.txt here for any class; the ground truth comes first")
 
@@ -151,7 +201,7 @@ def _read_comp4(folder: Path, dataset: Dataset) -> Detections:
                 score, xmin, ymin, xmax, ymax = map(float, fields[1:])
             except ValueError:
                 raise UserError(
-                    f"{file.name}, line {number}: expected `image score xmin ymin xmax ymax`, not {line[:80]!r}"
+                    f"{file.name}, line {number}: {line[:80]!r} is not `image score xmin ymin xmax ymax`"
                 ) from None
             image_ids.append(fields[0])
             class_index.append(classes[name])
@@ -185,19 +235,13 @@ def _renumber(entries: list[dict[str, Any]], key: str, names: list[str], lookup:
     return {value: by_name[plain(known[index][key])] for value, index in spellings.items()}
 
 
-def _indices(
-    values: Iterable[Any], lookup: dict[Any, int], noun: str, ids: Sequence[Id]
-) -> NDArray[np.int64]:
+def _indices(values: list[Any], lookup: dict[Any, int], noun: str, ids: Sequence[Id]) -> NDArray[np.int64]:
     try:
-        return np.fromiter(map(lookup.__getitem__, values), np.int64)
+        return np.fromiter(map(lookup.__getitem__, values), np.int64, len(values))
     except KeyError as error:
         raise UserError(
-            f"a detection is for unknown {noun} {error}; the ground truth has {_some(ids)}"
+            f"a detection is for unknown {noun} {error}; the ground truth has {first_few(ids)}"
         ) from None
-
-
-def _some(values: Sequence[Any]) -> str:
-    return ", ".join(map(repr, values[:5])) + (f", ... ({len(values)} in all)" if len(values) > 5 else "")
 
 
 def _check_convention(detections: Detections, dataset: Dataset) -> None:
@@ -205,7 +249,7 @@ def _check_convention(detections: Detections, dataset: Dataset) -> None:
     boxes = detections.boxes
     if boxes is None or len(boxes) < _TOO_MANY_FOR_CHANCE or not dataset.image_sizes.all():
         return
-    if 0 < boxes[:, 2:].max() <= 1 and boxes.max() < 1.5:
+    if boxes.max() < 1.5 and 0 < boxes[:, 2:].max() <= 1:
         raise UserError("all boxes lie within one pixel; they must be in pixels, not fractions of the image")
     if (boxes[:, 2] >= boxes[:, 0]).all() and (boxes[:, 3] >= boxes[:, 1]).all():
         sizes = dataset.image_sizes[detections.image_index, ::-1]

@@ -1,7 +1,7 @@
 """AP under IoU and GIoU, by COCO's rules or VOC's, and its uncertainty. Nothing here imports torch."""
 
 from giou_rcnn.metrics.arrays import evaluate_arrays, from_arrays
-from giou_rcnn.metrics.bootstrap import Difference, compare, resample_images
+from giou_rcnn.metrics.bootstrap import Difference, compare, interval, resample_images
 from giou_rcnn.metrics.inputs import Detections, GroundTruth
 from giou_rcnn.metrics.matching import MatchRecord, match
 from giou_rcnn.metrics.precision import average_precision, mean_over_classes
@@ -25,6 +25,7 @@ __all__ = [
     "format_differences",
     "format_results",
     "from_arrays",
+    "interval",
     "match",
     "mean_over_classes",
     "resample_images",

@@ -39,6 +39,13 @@ def resample_images(image_count: int, resamples: int = 1000, seed: int = 0) -> N
     return counts
 
 
+def interval(resampled: NDArray[np.float64]) -> tuple[float, float]:
+    """The middle 95% of a statistic's resampled values, less those that are NaN for want of objects."""
+    # NumPy's default percentiles would enclose only 94% of the distribution behind 200 values.
+    low, high = np.nanpercentile(resampled, [2.5, 97.5], method="weibull")
+    return float(low), float(high)
+
+
 def compare(
     runs: Mapping[str, Mapping[str, MatchRecord]], resamples: int = 1000, seed: int = 0
 ) -> list[Difference]:
@@ -70,7 +77,7 @@ def compare(
             for metric, before in scores[baseline, table].items():
                 after = scores[name, table][metric]
                 change = after - before
-                low, high = np.nanpercentile(change[1:], [2.5, 97.5]).tolist()
+                low, high = interval(change[1:])
                 observed = float(after[0]), float(before[0]), float(change[0])
                 differences.append(
                     Difference(name, baseline, table, metric, *observed, low, high, low > 0 or high < 0)

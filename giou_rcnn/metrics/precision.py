@@ -11,6 +11,7 @@ from giou_rcnn.metrics.jit import compiled
 from giou_rcnn.metrics.matching import MatchRecord
 from giou_rcnn.metrics.protocols import ALL_THRESHOLDS, SIZES, THRESHOLD_PERCENTS
 
+_WORTH_THREADS = 20_000  # detections; with fewer, the threads mostly wait for the interpreter's lock
 _BITS_SET = np.array([bits.bit_count() for bits in range(ALL_THRESHOLDS + 1)])
 
 
@@ -38,29 +39,25 @@ def average_precision(
     object_images, object_classes = record.object_images[counts], record.object_classes[counts]
     recall_points = np.array(record.protocol.recall_points, np.float64)
 
-    def score(weights: NDArray[np.int32]) -> NDArray[np.float64]:
-        result = np.full((classes, len(THRESHOLD_PERCENTS)), np.nan)
-        _score_classes(
-            np.ascontiguousarray(weights, np.int32),
-            np.bincount(object_classes, weights[object_images], classes).astype(np.int64),
-            ranking.images,
-            record.in_size[row],
-            ranking.class_starts,
-            positions,
-            hits,
-            excused,
-            matched_starts,
-            recall_points,
-            np.empty(np.diff(ranking.class_starts).max(initial=0), np.int32),
-            np.empty((5, np.diff(matched_starts).max(initial=0)), np.int64),
-            result,
-        )
+    def score(draws: NDArray[np.int32]) -> NDArray[np.float64]:
+        draws = np.ascontiguousarray(draws, np.int32)
+        running = np.empty(np.diff(ranking.class_starts).max(initial=0), np.int32)
+        scratch = np.empty((5, np.diff(matched_starts).max(initial=0)), np.int64)
+        ranked = ranking.images, record.in_size[row], ranking.class_starts
+        fixed = *ranked, positions, hits, excused, matched_starts, recall_points, running, scratch
+        result = np.full((len(draws), classes, len(THRESHOLD_PERCENTS)), np.nan)
+        for weights, aps in zip(draws, result, strict=True):
+            objects = np.bincount(object_classes, weights[object_images], classes).astype(np.int64)
+            _score_classes(weights, objects, *fixed, aps)
         return 100 * result
 
     if resamples is None:
-        return score(np.ones(record.image_count, np.int32))
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-        return np.stack(list(pool.map(score, resamples)))
+        return score(np.ones((1, record.image_count), np.int32))[0]
+    if len(ranking.rows) < _WORTH_THREADS:
+        return score(resamples)
+    threads = min(os.cpu_count() or 1, 8)
+    with ThreadPoolExecutor(threads) as pool:
+        return np.concatenate(list(pool.map(score, np.array_split(resamples, 4 * threads))))
 
 
 def average_recall(record: MatchRecord, size: str = "all", best: int | None = None) -> NDArray[np.float64]:
