@@ -17,6 +17,9 @@ COMMANDS = {
     "train": "train a model, resume a run, or score its weights",
     "evaluate": "score saved detections under IoU and GIoU",
     "compare": "tell whether sets of detections differ by more than chance",
+    "study": "train with several losses and seeds, and report which wins",
+    "predict": "detect objects in images with a trained model",
+    "export": "save a trained model as ONNX or TorchScript",
 }
 
 

@@ -103,7 +103,7 @@ def _local_file(source: str) -> Path:
         path = Path(PathManager.get_local_path(source))
     except OSError as error:
         raise UserError(
-            f"Cannot download {source}: {error}. Name a local file, or MODEL.WEIGHTS hf://timm/resnet50.tv_in1k"
+            f"Cannot download {source}: {error}. Try MODEL.WEIGHTS hf://timm/resnet50.tv_in1k"
         ) from error
     if not path.is_file():
         raise UserError(f"There is no weights file {source}")

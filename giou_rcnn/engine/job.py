@@ -24,6 +24,7 @@ from giou_rcnn.engine.console import JobLog, job_log
 from giou_rcnn.engine.job_data import JobData, fit_config, read_job_data
 from giou_rcnn.engine.processes import on_main
 from giou_rcnn.engine.run_folder import RunFolder, new_numbered_folder, read_trained
+from giou_rcnn.engine.stopping import on_stop_signal, stop_now
 from giou_rcnn.engine.trainer import Trainer, compute_dtype
 from giou_rcnn.engine.training_run import TrainingRun
 from giou_rcnn.engine.validation import Results, evaluate_all, in_stock_shape
@@ -74,7 +75,8 @@ class Job:
 
     def __call__(self) -> Results:
         """Do the job on this process, and return the content of results.json."""
-        with job_log(comm.is_main_process()) as log, ExitStack() as held:
+        # As a container's first process, we would ignore SIGTERM without a handler.
+        with on_stop_signal(stop_now), job_log(comm.is_main_process()) as log, ExitStack() as held:
             cfg = DefaultTrainer.auto_scale_workers(self.config(), comm.get_world_size())
             torch.backends.cudnn.benchmark = cfg.CUDNN_BENCHMARK
             if cfg.GIOU.ACCELERATE:
@@ -129,7 +131,7 @@ class Job:
             return None, None
         if not self.resume:
             raise UserError(
-                f"{folder.path} holds a run already. Add --resume to go on with it, or set another OUTPUT_DIR."
+                f"{folder.path} holds a run already. Add --resume to go on, or set another OUTPUT_DIR."
             )
         checkpoint = folder.latest_checkpoint()
         earlier = checkpoint.config if checkpoint else folder.read_config()

@@ -76,7 +76,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Hold the folder against other jobs. A POSIX lock dies with its process, and forks do not inherit it."""
+        """Keep other jobs out. A POSIX lock dies with its process, and forks do not inherit it."""
         self.path.mkdir(parents=True, exist_ok=True)
         with (self.path / ".lock").open("w") as lock:
             try:

@@ -101,7 +101,7 @@ def check_resume(cfg: CfgNode, earlier: CfgNode) -> None:
     if refused:
         raise UserError(
             f"Cannot resume {cfg.OUTPUT_DIR} with changed settings: {'; '.join(refused)}. Undo the change, "
-            "or start a new run in another OUTPUT_DIR, with this one's checkpoint as MODEL.WEIGHTS if you like."
+            "or start a new run in another OUTPUT_DIR; its MODEL.WEIGHTS can be this one's checkpoint."
         )
     for text in changes.values():
         logger.info("Changed from here on: %s", text)

@@ -3,13 +3,17 @@
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Stopped(SystemExit):
-    """The run was saved and ends early, with the shell's exit status for the signal."""
+    """The job ends early, with nothing unsaved and with the shell's exit status for the signal."""
+
+
+def stop_now(signal_number: int) -> NoReturn:
+    raise Stopped(128 + signal_number)
 
 
 @contextmanager

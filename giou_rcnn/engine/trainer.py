@@ -1,5 +1,6 @@
 """One optimisation step, as a function of the weights, the optimiser's state, the seed and the iteration."""
 
+import logging
 import time
 from collections import defaultdict
 from contextlib import AbstractContextManager, nullcontext
@@ -22,6 +23,8 @@ from giou_rcnn.engine.weights import first_non_finite
 from giou_rcnn.errors import Diverged, UserError
 from giou_rcnn.speed.precision import autocast, resolve_precision
 
+logger = logging.getLogger(__name__)
+
 # A healthy model's loss is a few units. Past this its weights are ruined, though still finite.
 DIVERGED_LOSS = 1e4
 
@@ -32,6 +35,18 @@ def compute_dtype(cfg: CfgNode) -> torch.dtype:
 
 def in_precision(cfg: CfgNode) -> AbstractContextManager[Any]:
     return autocast(torch.device(cfg.MODEL.DEVICE), compute_dtype(cfg))
+
+
+def _build_schedule(cfg: CfgNode, optimizer: torch.optim.Optimizer) -> torch.optim.lr_scheduler.LRScheduler:
+    reached = cfg.clone()
+    reached.defrost()
+    reached.SOLVER.STEPS = tuple(step for step in cfg.SOLVER.STEPS if step < cfg.SOLVER.MAX_ITER)
+    if "Step" in cfg.SOLVER.LR_SCHEDULER_NAME and len(reached.SOLVER.STEPS) < len(cfg.SOLVER.STEPS):
+        logger.warning("The run ends before the learning rate's drop at SOLVER.STEPS %s", cfg.SOLVER.STEPS)
+    try:
+        return solver.build_lr_scheduler(reached, optimizer)
+    except ValueError as error:
+        raise UserError(f"SOLVER's learning-rate schedule cannot be built: {error}") from error
 
 
 class Trainer:
@@ -47,10 +62,7 @@ class Trainer:
 
         self._optimizer = (speed if cfg.GIOU.ACCELERATE else solver).build_optimizer(cfg, model)
         self._scaler = torch.amp.GradScaler(self._device.type, enabled=compute_dtype(cfg) == torch.float16)
-        try:
-            self._schedule = solver.build_lr_scheduler(cfg, self._optimizer)
-        except ValueError as error:
-            raise UserError(f"SOLVER's learning-rate schedule cannot be built: {error}") from error
+        self._schedule = _build_schedule(cfg, self._optimizer)
         self._parallel: nn.Module = model
         if comm.get_world_size() > 1:
             device_ids = [torch.cuda.current_device()] if self._device.type == "cuda" else None
@@ -125,12 +137,12 @@ class Trainer:
             raise self._diverged(f"the loss is {loss:.3g}", iteration)
 
     def _diverged(self, symptom: str, iteration: int) -> Diverged:
+        rate, batch = self.cfg.SOLVER.BASE_LR, self.cfg.SOLVER.IMS_PER_BATCH
         return Diverged(
-            f"Training diverged at iteration {iteration}: {symptom}. No checkpoint holds the diverged weights.\n"
+            f"Training diverged at iteration {iteration}: {symptom}. The diverged weights are not saved.\n"
             f"Images in that batch: {', '.join(self.batches.files(iteration))}\n"
-            f"Lower SOLVER.BASE_LR (now {self.cfg.SOLVER.BASE_LR:g} for a batch of {self.cfg.SOLVER.IMS_PER_BATCH}; "
-            "the paper uses 0.00125 an image), raise SOLVER.WARMUP_ITERS, or set "
-            "SOLVER.CLIP_GRADIENTS.ENABLED True. Then add --resume."
+            f"Lower SOLVER.BASE_LR (now {rate:g} for a batch of {batch}; the paper has 0.02 for 16), raise "
+            "SOLVER.WARMUP_ITERS, or set SOLVER.CLIP_GRADIENTS.ENABLED True. Then add --resume."
         )
 
     def check_health(self) -> None:

@@ -17,7 +17,7 @@ from giou_rcnn.engine.job_data import JobData
 from giou_rcnn.engine.loader import load
 from giou_rcnn.engine.processes import on_main
 from giou_rcnn.engine.run_folder import RunFolder
-from giou_rcnn.engine.stopping import Stopped, on_stop_signal
+from giou_rcnn.engine.stopping import Stopped, on_stop_signal, stop_now
 from giou_rcnn.engine.trainer import Trainer
 from giou_rcnn.engine.validation import Results, evaluate_all, in_stock_shape
 
@@ -44,18 +44,25 @@ class TrainingRun:
 
     def run(self) -> dict[str, Results]:
         """Train to the end, and return the final weights' results by data set."""
+        try:
+            with closing(self._history) if self._history else nullcontext():
+                self._train()
+                return self._evaluate(self._folder.path)
+        except Stopped:
+            logger.info("Stopped and saved after step %d. Add --resume to go on.", self._trainer.steps)
+            raise
+
+    def _train(self) -> None:
         trainer = self._trainer
         remaining = range(trainer.steps, self._last_step)
-        with closing(self._history) if self._history else nullcontext():
-            with load(trainer.batches, remaining, self._cfg.DATALOADER.NUM_WORKERS) as batches:
-                while trainer.steps < self._last_step:
-                    if _falls_on(trainer.steps, self._evaluation_period) and not on_main(self._was_evaluated):
-                        self._evaluate(None)
-                    self._train_to_next_evaluation(batches)
-            if not remaining:  # MAX_ITER may have been lowered to the checkpoint's step
-                self._save(self._folder.final)
-            on_main(lambda: self._folder.last.unlink(missing_ok=True))
-            return self._evaluate(self._folder.path)
+        with load(trainer.batches, remaining, self._cfg.DATALOADER.NUM_WORKERS) as batches:
+            while trainer.steps < self._last_step:
+                if _falls_on(trainer.steps, self._evaluation_period) and not on_main(self._was_evaluated):
+                    self._evaluate(None)
+                self._train_to_next_evaluation(batches)
+        if not remaining:  # MAX_ITER may have been lowered to the checkpoint's step
+            self._save(self._folder.final)
+        on_main(lambda: self._folder.last.unlink(missing_ok=True))
 
     def _train_to_next_evaluation(self, batches: Iterator[Any]) -> None:
         """Ends with everything saved, so a signal during the evaluation may end the process at once."""
@@ -79,8 +86,7 @@ class TrainingRun:
                     trainer.restart_clock()
             stop_signal = max(comm.all_gather(self._stop_signal))
         if stop_signal:
-            logger.info("Stopped and saved after step %d. Add --resume to go on.", trainer.steps)
-            raise Stopped(128 + stop_signal)
+            stop_now(stop_signal)
 
     def _note_signal(self, number: int) -> None:
         self._stop_signal = number

@@ -1,0 +1,70 @@
+import os
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from PIL import Image
+from tiny import ROOT
+
+from giou_rcnn.cli import COMMANDS, main
+
+
+def python(code, cwd=None, **environment):
+    command = [sys.executable, "-c", code]
+    return subprocess.run(command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("first", ["detectron2", "giou_rcnn.config", "giou_rcnn.modeling.roi_heads"])
+def test_the_environment_module_registers_in_any_import_order(first):
+    code = f"""
+import {first}
+from detectron2 import model_zoo
+from detectron2.modeling import ROI_HEADS_REGISTRY
+cfg = model_zoo.get_config("GIoU/COCO-Detection/faster_rcnn_R_50_FPN_giou_1x.yaml")
+print(ROI_HEADS_REGISTRY.get(cfg.MODEL.ROI_HEADS.NAME).__name__)
+"""
+    result = python(code, DETECTRON2_ENV_MODULE="giou_rcnn")
+    assert (result.stdout, result.stderr) == ("GIoUROIHeads\n", "")
+
+
+def test_help_needs_no_torch():
+    code = f"""
+import contextlib, sys
+from giou_rcnn.cli import main
+for command in {list(COMMANDS)}:
+    with contextlib.suppress(SystemExit):
+        main([command, "--help"])
+sys.exit("torch" in sys.modules)
+"""
+    result = python(code)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("usage: giou-rcnn") == len(COMMANDS)
+
+
+def test_without_detectron2_the_error_says_how_to_get_it():
+    result = python(
+        "import sys; sys.modules['detectron2'] = None; from giou_rcnn.cli import main; exit(main(['train']))"
+    )
+    assert result.returncode == 1
+    assert "conda install -c conda-forge" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_the_wheel_brings_its_configs(tmp_path):
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True
+    )
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+    code = "from giou_rcnn.model_zoo import *; print(*map(find_config, config_names()), sep='\\n')"
+    found = python(code, cwd=tmp_path, PYTHONPATH=str(tmp_path / "site")).stdout.splitlines()
+    assert len(found) == len(list(ROOT.glob("configs/*/*.yaml")))
+    assert all(path.startswith(str(tmp_path)) for path in found)
+
+
+def test_the_demo_runs_the_real_model_and_keeps_earlier_demos(tmp_path):
+    (tmp_path / "demo_1").mkdir()
+    assert main(["demo", "--output", str(tmp_path), "--steps", "2"]) == 0
+    assert Image.open(tmp_path / "demo_2/detections.png").size == (960, 640)
+    assert not any((tmp_path / "demo_1").iterdir())
