@@ -1,0 +1,69 @@
+"""Detect objects in images with a trained model. Writes detections.json, and each image drawn in drawn/.
+
+An unreadable image is named and passed over, and the exit status is then 4.
+
+examples:
+  giou-rcnn predict runs/first photos/ extra.png --output predicted
+  giou-rcnn predict runs/first/model_best.pth photos/ --output counted --no-draw \\
+      --set TEST.DETECTIONS_PER_IMAGE 500
+"""
+
+import argparse
+from pathlib import Path
+
+from giou_rcnn.data.messages import first_few
+from giou_rcnn.errors import UserError
+from giou_rcnn.registration import register
+
+
+class UnreadableImages(UserError):
+    """It has its own exit status, since the other images' results are whole."""
+
+    exit_status = 4
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    """The arguments that say which trained model to use."""
+    parser.add_argument("run", metavar="RUN", help="a checkpoint, or a run's folder for its latest one")
+    parser.add_argument(
+        "--set",
+        dest="overrides",
+        action="extend",
+        nargs=2,
+        default=[],
+        metavar=("KEY", "VALUE"),
+        help="a config override; may be repeated",
+    )
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument("images", nargs="+", type=Path, metavar="IMAGES", help="files, or folders to search")
+    parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="where the results go")
+    parser.add_argument(
+        "--min-score", type=float, default=0.5, metavar="S", help="keep scores above this (default: 0.5)"
+    )
+    parser.add_argument("--batch-size", type=int, default=4, metavar="N", help="images a pass (default: 4)")
+    parser.add_argument("--no-draw", action="store_true", help="write detections.json only")
+
+
+def run(args: argparse.Namespace) -> None:
+    register()
+    from giou_rcnn.engine.prediction_folder import DETECTIONS, DRAWINGS, check_output_folder, find_images
+    from giou_rcnn.engine.prediction_job import predict_files
+    from giou_rcnn.engine.predictor import Predictor
+
+    check_output_folder(args.output)
+    files = find_images(args.images)
+    predictor = Predictor(args.run, args.min_score, args.overrides)
+    print(f"Model: {predictor}", flush=True)
+    outcome = predict_files(predictor, files, args.output, batch_size=args.batch_size, draw=not args.no_draw)
+    print(
+        f"{outcome.detections:,} detection(s) in {len(outcome.images):,} image(s): {args.output / DETECTIONS}"
+    )
+    if outcome.images and not args.no_draw:
+        print(f"Drawn images: {args.output / DRAWINGS}")
+    if names := [image["file_name"] for image in outcome.unreadable]:
+        raise UnreadableImages(
+            f"{len(names):,} of {len(files):,} image(s) could not be read: {first_few(names)}"
+        )

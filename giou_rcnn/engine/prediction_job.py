@@ -1,0 +1,109 @@
+"""Run a predictor over image files: draw each, and write all detections as one COCO file."""
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from pycocotools import mask as rle
+from tqdm import tqdm
+
+from giou_rcnn.engine.prediction_folder import DETECTIONS, ImageFile
+from giou_rcnn.engine.predictor import Prediction, Predictor
+from giou_rcnn.engine.threads import map_ahead
+from giou_rcnn.errors import UserError
+from giou_rcnn.files import atomic_write
+from giou_rcnn.metrics.arrays import corners_to_boxes
+
+Record = dict[str, Any]
+
+
+@dataclass
+class Outcome:
+    """`images` and `unreadable` are the lists of those names in detections.json."""
+
+    detections: int = 0
+    images: list[Record] = field(default_factory=list)
+    unreadable: list[Record] = field(default_factory=list)
+
+
+def predict_files(
+    predictor: Predictor, files: Sequence[ImageFile], output: Path, *, batch_size: int, draw: bool
+) -> Outcome:
+    def describe(item: tuple[ImageFile, Prediction | UserError]) -> tuple[Record, list[Record]]:
+        file, prediction = item
+        image: Record = {"file_name": _as_text(file.path)}
+        if isinstance(prediction, UserError):
+            return image | {"error": _as_text(prediction)}, []
+        image["height"], image["width"] = prediction.image.shape[:2]
+        if draw:
+            (output / file.drawing).parent.mkdir(parents=True, exist_ok=True)
+            prediction.draw().save(
+                output / file.drawing, quality=92, subsampling=0
+            )  # keeps thin lines' colour
+            image["drawing"] = _as_text(file.drawing)
+        return image, _annotations(prediction)
+
+    predictions = predictor.many((file.path for file in files), batch_size)
+    described = map_ahead(describe, zip(files, predictions, strict=True), batch_size)
+    outcome = Outcome()
+    with atomic_write(output / DETECTIONS) as stream:
+        # Annotations go to the file as they come, since a large folder's masks would fill the memory.
+        stream.write(b'{"annotations": [')
+        for image, annotations in tqdm(described, total=len(files), unit="image", disable=None):
+            if "error" in image:
+                tqdm.write(f"warning: {image['error']}", file=sys.stderr)
+                outcome.unreadable.append(image)
+                continue
+            outcome.images.append({"id": len(outcome.images) + 1} | image)
+            for annotation in annotations:
+                stream.write(b",\n" if outcome.detections else b"\n")
+                outcome.detections += 1
+                ids = {"id": outcome.detections, "image_id": len(outcome.images)}
+                stream.write(msgspec.json.encode(ids | annotation))
+        stream.write(b"\n]")
+        for key, value in _other_sections(predictor, outcome).items():
+            stream.write(b',\n"%s": %s' % (key.encode(), msgspec.json.encode(value)))
+        stream.write(b"}\n")
+    return outcome
+
+
+def _annotations(prediction: Prediction) -> list[Record]:
+    annotations = []
+    for row, box in enumerate(corners_to_boxes(prediction.boxes).tolist()):
+        annotation = {
+            "category_id": int(prediction.classes[row]) + 1,
+            "category_name": prediction.labels[row],
+            "score": float(prediction.scores[row]),
+            "bbox": box,
+            "area": box[2] * box[3],
+            "iscrowd": 0,
+        }
+        if prediction.masks is not None:
+            mask = rle.encode(np.asfortranarray(prediction.masks[row], np.uint8))
+            annotation["area"] = int(rle.area(mask))
+            annotation["segmentation"] = mask | {"counts": mask["counts"].decode()}
+        annotations.append(annotation)
+    return annotations
+
+
+def _other_sections(predictor: Predictor, outcome: Outcome) -> Record:
+    return {
+        "images": outcome.images,
+        "categories": [{"id": number, "name": name} for number, name in enumerate(predictor.class_names, 1)],
+        "unreadable": outcome.unreadable,
+        "info": {
+            "checkpoint": _as_text(predictor.checkpoint),
+            "steps": predictor.steps,
+            "min_score": predictor.cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST,
+        },
+    }
+
+
+def _as_text(value: object) -> str:
+    """A file's name may hold bytes that are not UTF-8, which JSON cannot."""
+    return os.fsencode(str(value)).decode(errors="backslashreplace")
