@@ -1,0 +1,5 @@
+"""A trained model as one ONNX or TorchScript file, checked against the live model."""
+
+from giou_rcnn.export.exporter import Exporter
+
+__all__ = ["Exporter"]

@@ -1,0 +1,79 @@
+"""Trace a trained model, check the result, and only then write it."""
+
+import json
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from detectron2.modeling.roi_heads.cascade_rcnn import CascadeROIHeads
+
+from giou_rcnn.data.images import ImageSource, read_image
+from giou_rcnn.engine.predictor import Predictor
+from giou_rcnn.errors import UserError
+from giou_rcnn.export.check import Agreement, check, probe_image, revealing_min_score
+from giou_rcnn.export.formats import FORMATS, as_tensors
+from giou_rcnn.export.graph import Detector
+from giou_rcnn.files import atomic_write
+
+# The accelerated modules choose their code by shape and device, which a trace would fix.
+_PLAIN_MODEL = ("GIOU.ACCELERATE", False, "GIOU.PRECISION", "fp32", "MODEL.DEVICE", "cpu")
+
+# Heights and widths in units of the model's test size: enlarged, reduced, and held by the longer side.
+_TRACED_SHAPE = (1.1, 1.3)
+_CHECKED_SHAPES = ((0.71, 0.53), (2.3, 2.3), (0.9, 2.9))
+_UNIT_WITHOUT_RESIZING = 256
+
+
+class Exporter:
+    """`Exporter("output").write("model.onnx")`."""
+
+    def __init__(self, run: str | Path, overrides: Sequence[Any] = ()) -> None:
+        self.live = Predictor(run, overrides=[*overrides, *_PLAIN_MODEL])
+        self.live.model.requires_grad_(False)
+        if isinstance(self.live.model.roi_heads, CascadeROIHeads):
+            raise UserError(
+                f"{self.live.checkpoint} is a Cascade R-CNN, which does not trace. "
+                "Faster and Mask R-CNN can be exported; `giou-rcnn predict` runs all three."
+            )
+
+    def write(
+        self, output: str | Path, format_name: str = "onnx", check_images: Sequence[ImageSource] = ()
+    ) -> Agreement:
+        if format_name not in FORMATS:
+            raise UserError(f"There is no format {format_name!r}; choose {' or '.join(FORMATS)}")
+        if os.path.lexists(output):
+            raise UserError(f"{output} exists. Choose another --output, or delete it.")
+        serialise, load = FORMATS[format_name]
+        unit = self.live.cfg.INPUT.MIN_SIZE_TEST or _UNIT_WITHOUT_RESIZING
+        traced, *checked = (
+            probe_image(round(unit * height), round(unit * width))
+            for height, width in (_TRACED_SHAPE, *_CHECKED_SHAPES)
+        )
+        checked += map(read_image, check_images)
+        detector = Detector(self.live.model, self.live.cfg).eval()
+        metadata = {"class_names": json.dumps(self.live.class_names)}
+
+        # The tracer warns of every branch in Detectron2. The check shows whether any of them matters.
+        with atomic_write(Path(output)) as stream, torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            with _refusing(f"This model does not trace to {format_name}"):
+                example = as_tensors(traced, revealing_min_score(self.live, traced))
+                content = serialise(detector, example, metadata)
+            with _refusing(f"The {format_name} model fails its check against the live one"):
+                agreement = check(load(content), self.live, checked)
+            stream.write(content)
+        return agreement
+
+
+@contextmanager
+def _refusing(summary: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the errors of the tracer and of onnxruntime share no other base
+        # Torch prints whole graphs and tracebacks between a message's first and last lines.
+        lines = str(error).strip().splitlines() or [type(error).__name__]
+        cause = " ".join(line.strip()[:300] for line in dict.fromkeys([lines[0], lines[-1]]))
+        raise UserError(f"{summary}, so no file was written: {cause}") from error

@@ -1,0 +1,197 @@
+import dataclasses
+import re
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from PIL import Image
+from tiny import MASK, ROOT
+
+from giou_rcnn import Predictor
+from giou_rcnn.cli import main
+from giou_rcnn.errors import UserError
+from giou_rcnn.export import Exporter, formats
+from giou_rcnn.export.check import Disagreement, check, probe_image
+from giou_rcnn.export.graph import Detector, keeping_scores_above
+from giou_rcnn.export.resize import resize_shortest_edge
+
+FILES = {"onnx": "model.onnx", "torchscript": "model.pt"}
+
+
+@pytest.fixture(scope="module")
+def exporter(mask_run):
+    return Exporter(mask_run)
+
+
+@pytest.fixture(scope="module", params=FILES)
+def exported(request, mask_run, tmp_path_factory):
+    """The format, the file, and the finished command, whose output a fresh process shows in full."""
+    path = tmp_path_factory.mktemp("exported") / FILES[request.param]
+    command = ["-m", "giou_rcnn", "export", mask_run, "--format", request.param, "--output", path]
+    return request.param, path, subprocess.run([sys.executable, *command], capture_output=True, text=True)
+
+
+def test_a_healthy_export_says_three_lines_and_no_warning(exported):
+    _, _, command = exported
+    assert (command.returncode, command.stderr) == (0, "")
+    assert [line.split()[0] for line in command.stdout.splitlines()] == ["Model:", "Checked", "Wrote"]
+
+
+def test_the_documented_example_runs_without_this_project_or_detectron2(exported, exporter):
+    name, path, _ = exported
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/predict-and-export.md").read_text(), re.DOTALL)
+    (example,) = [block for block in blocks if f'"{path.name}"' in block]
+    absent = ["giou_rcnn", "detectron2", "fvcore"] + ["torch", "onnx"] * (name == "onnx")
+    code = f"import sys; sys.modules.update(dict.fromkeys({absent}))\n{example}"
+    Image.fromarray(probe_image(301, 203)).save(path.with_name("photo.jpg"))
+    done = subprocess.run([sys.executable, "-c", code], cwd=path.parent, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+    expected = exporter.live(path.with_name("photo.jpg"))
+    rows = [line.split() for line in done.stdout.splitlines()]
+    assert [row[0] for row in rows] == expected.labels != []
+    numbers = np.array([row[1:] for row in rows], float)
+    np.testing.assert_allclose(numbers, np.c_[expected.scores, expected.boxes], atol=1e-3)
+
+
+def test_the_file_takes_any_size(exported, exporter):
+    name, path, _ = exported
+    run = formats.FORMATS[name].load(path.read_bytes())
+    sizes = [(3, 5), (64, 64), (700, 45), (20, 400), (640, 900)]
+    assert check(run, exporter.live, [probe_image(*size) for size in sizes]).matched > 50
+    for height, width in [(1, 1), (1, 500)]:
+        shapes = [output.shape for output in run(probe_image(height, width), 1.0)]
+        assert shapes == [(0, 4), (0,), (0,), (0, height, width)]
+    if name == "onnx":
+        onnx.checker.check_model(path)
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_the_exported_resize_gives_pillows_bytes(name):
+    from detectron2.data import transforms
+
+    class Resize(torch.nn.Module):
+        with_masks = False
+
+        def forward(self, image, min_score):
+            # In the place of the scores, which have one axis.
+            resized = resize_shortest_edge(image, 64, 96)
+            return min_score.expand(1, 4), resized.flatten(), torch._shape_as_tensor(resized)
+
+    serialise, load = formats.FORMATS[name]
+    with pytest.warns():
+        run = load(serialise(Resize(), formats.as_tensors(probe_image(70, 80), 0), {}))
+    random = np.random.default_rng(0)
+    halves = [(128, side) for side in range(129, 192, 2)] + [(side, 192) for side in range(3, 128, 2)]
+    for size in [(1, 1), (64, 96), (1500, 2000), *halves, *random.integers(5, 400, (150, 2))]:
+        image = random.integers(0, 256, (*size, 3), np.uint8)
+        expected = transforms.ResizeShortestEdge(64, 96).get_transform(image).apply_image(image)
+        _, pixels, shape = run(image, 0)
+        np.testing.assert_array_equal(pixels.reshape(shape).transpose(1, 2, 0), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("onnx", {"INPUT.FORMAT": "BGR", "MODEL.ROI_BOX_HEAD.POOLER_SAMPLING_RATIO": 0}),
+        ("torchscript", {"INPUT.MIN_SIZE_TEST": 0, "MODEL.ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG": True}),
+    ],
+)
+def test_faster_rcnn_exports_with_other_settings(save_model, tmp_path, name, settings):
+    agreement = Exporter(save_model(**settings)).write(tmp_path / "model", name, [probe_image(33, 44)])
+    assert agreement.images == 4 and agreement.matched > 40
+    assert len(formats.FORMATS[name].load((tmp_path / "model").read_bytes())(probe_image(9, 9), 0.5)) == 3
+
+
+def imitation(live, spoil):
+    """A stand-in for a file: the live model's prediction, with the fields that `spoil` returns."""
+
+    def run(image, min_score):
+        with keeping_scores_above(live.model, min_score):
+            found = live(image)
+        found = dataclasses.replace(found, **spoil(found))
+        return [found.boxes, found.scores, found.classes, found.masks]
+
+    return run
+
+
+def rows(found, which):
+    return {name: getattr(found, name)[which] for name in ("boxes", "scores", "classes", "masks")}
+
+
+def invent_one_if_none(found):
+    masks = np.ones((1, *found.image.shape[:2]), bool)
+    one = {"boxes": np.ones((1, 4)), "scores": np.ones(1), "classes": np.ones(1), "masks": masks}
+    return {} if len(found.scores) else one
+
+
+FAULTS = {
+    "boxes": lambda found: {"boxes": found.boxes + 0.1},
+    "NaN": lambda found: {"boxes": found.boxes * np.nan},
+    "scores": lambda found: {"scores": found.scores * 0.99},
+    "classes": lambda found: {"classes": found.classes + 1},
+    "masks": lambda found: {"masks": np.roll(found.masks, 1, axis=2)},
+    "mask size": lambda found: {"masks": found.masks[:, 1:]},
+    "missing": lambda found: rows(found, slice(0, None, 2)),
+    "doubled": lambda found: rows(found, np.arange(len(found.scores)).repeat(2)),
+    "never empty": invent_one_if_none,
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_check_catches(exporter, fault):
+    with pytest.raises(Disagreement, match="on a 70x50 image"):
+        check(imitation(exporter.live, FAULTS[fault]), exporter.live, [probe_image(50, 70)])
+
+
+def test_the_check_compares_detections_even_if_the_model_sees_only_background(mask_run):
+    live, image = Predictor(mask_run, 0.001), probe_image(50, 70)
+    background = live.model.roi_heads.box_predictor.cls_score.bias.data[-1:]
+    background += 25
+    assert not len(live(image).scores)
+    assert (
+        check(imitation(live, lambda found: rows(found, slice(None, None, -1))), live, [image]).matched > 10
+    )
+    with pytest.raises(Disagreement, match="match"):
+        check(imitation(live, FAULTS["scores"]), live, [image])
+    background += 1000
+    with pytest.raises(Disagreement, match="nothing to compare"):
+        check(imitation(live, lambda found: {}), live, [image])
+
+
+def test_the_wrong_roi_align_fails_the_check_and_leaves_no_file(faster_run, tmp_path, monkeypatch):
+    monkeypatch.setattr(formats, "OPSET", 15)
+    with pytest.raises(UserError, match=r"fails its check .* of which \d+ match"):
+        Exporter(faster_run).write(tmp_path / "model.onnx")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_model_that_does_not_trace_is_refused(exporter, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        Detector, "forward", lambda self, image, min_score: torch.linalg.eigvals(image[:3, 0] * 1.0)
+    )
+    with pytest.raises(UserError, match=r"does not trace to onnx.*linalg_eig"):
+        exporter.write(tmp_path / "model.onnx")
+    assert not list(tmp_path.iterdir())
+
+
+def test_cascade_predicts_but_is_not_exported(save_model, tmp_path, capsys):
+    cascade = {
+        "MODEL.ROI_HEADS.NAME": "GIoUCascadeROIHeads",
+        "MODEL.ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG": True,
+    }
+    run = save_model(MASK, **cascade)
+    assert len(Predictor(run, 0.1)(probe_image(50, 70)).masks)
+    assert main(["export", str(run), "--output", str(tmp_path / "model.onnx")]) == 1
+    assert "Cascade R-CNN, which does not trace" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_existing_file_is_kept(exporter, tmp_path):
+    (path := tmp_path / "model_final.pth").write_text("precious")
+    with pytest.raises(UserError, match="exists"):
+        exporter.write(path, "torchscript")
+    assert path.read_text() == "precious"
