@@ -1,0 +1,17 @@
+"""Recognise stock behaviour in an object, and replace a method on that one object."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+
+def behaves_as(instance: object, stock: type, *methods: str) -> bool:
+    """Whether `instance` is a `stock` whose class overrides none of `methods`."""
+    return isinstance(instance, stock) and all(
+        getattr(type(instance), method) is getattr(stock, method) for method in methods
+    )
+
+
+def override(instance: object, method: str, function: Callable[..., Any]) -> None:
+    # Unlike a closure or a bound method, a partial follows its instance through deepcopy and pickle.
+    vars(instance).setdefault(method, partial(function, instance))

@@ -1,0 +1,33 @@
+"""Feature maps as tables with one row of channels per pixel, which is what channels-last memory holds."""
+
+import torch
+from torch import Tensor
+
+
+def as_rows(maps: Tensor) -> Tensor:
+    """(N, C, H, W) -> (N * H * W, C). A view, if `maps` is channels-last."""
+    return maps.permute(0, 2, 3, 1).flatten(0, 2)
+
+
+def as_maps(rows: Tensor, shape: torch.Size) -> Tensor:
+    """The inverse of `as_rows`, for maps of the given shape."""
+    images, channels, height, width = shape
+    return rows.view(images, height, width, channels).permute(0, 3, 1, 2)
+
+
+def stack_levels(levels: list[Tensor] | tuple[Tensor, ...], dtype: torch.dtype) -> Tensor:
+    """The rows of every level, one level after another."""
+    rows = [as_rows(level) for level in levels]
+    if len(rows) == 1:
+        return rows[0].to(dtype).contiguous()
+    return torch.cat(rows, out=rows[0].new_empty(0, dtype=dtype))
+
+
+def level_layout(levels: list[Tensor]) -> Tensor:
+    """(L, 3): the first row of each level in `stack_levels`, its height and its width."""
+    layout, first_row = [], 0
+    for level in levels:
+        images, _, height, width = level.shape
+        layout.append((first_row, height, width))
+        first_row += images * height * width
+    return torch.tensor(layout).to(levels[0].device, non_blocking=True)

@@ -1,0 +1,55 @@
+"""Stock's choice of proposals, decoding only the anchors that reach NMS."""
+
+import torch
+from detectron2.layers import batched_nms
+from detectron2.modeling.proposal_generator import RPN
+from detectron2.structures import Boxes, Instances
+from torch import Tensor
+
+from giou_rcnn.speed.precision import at_least_fp32
+
+
+def top_proposals(
+    rpn: RPN,
+    anchors: list[Boxes],
+    logits: list[Tensor],
+    deltas: list[Tensor],
+    image_sizes: list[tuple[int, int]],
+) -> list[Instances]:
+    """`logits` and `deltas` are the head's maps: (N, A, H, W) and (N, A * 4, H, W) for each level."""
+    per_level = [_top_of_level(rpn, *level) for level in zip(anchors, logits, deltas, strict=True)]
+    scores, boxes = (torch.cat(parts, dim=1) for parts in zip(*per_level, strict=True))
+    levels = torch.cat(
+        [torch.full_like(top[0], i, dtype=torch.int64) for i, (top, _) in enumerate(per_level)]
+    )
+
+    finite = boxes.isfinite().all(dim=2) & scores.isfinite()
+    for own, (height, width) in zip(boxes, image_sizes, strict=True):
+        own[:, 0::2].clamp_(0, width)
+        own[:, 1::2].clamp_(0, height)
+    usable = finite & (boxes[..., 2:] - boxes[..., :2] > rpn.min_box_size).all(dim=2)
+    scores, order = scores.masked_fill(~usable, -torch.inf).sort(dim=1, descending=True, stable=True)
+    all_finite, *counts = torch.cat([finite.all()[None], usable.sum(dim=1)]).tolist()
+    if rpn.training and not all_finite:
+        raise FloatingPointError("Predicted boxes or scores contain Inf/NaN. Training has diverged.")
+
+    proposals = []
+    for i, (image_size, count) in enumerate(zip(image_sizes, counts, strict=True)):
+        ranked = order[i, :count]
+        own_boxes, own_scores = boxes[i, ranked], scores[i, :count]
+        keep = batched_nms(own_boxes, own_scores.float(), levels[ranked], rpn.nms_thresh)[
+            : rpn.post_nms_topk[rpn.training]
+        ]
+        proposals.append(
+            Instances(image_size, proposal_boxes=Boxes(own_boxes[keep]), objectness_logits=own_scores[keep])
+        )
+    return proposals
+
+
+def _top_of_level(rpn: RPN, anchors: Boxes, logits: Tensor, deltas: Tensor) -> tuple[Tensor, Tensor]:
+    images = len(logits)
+    logits = at_least_fp32(logits.permute(0, 2, 3, 1).flatten(1))
+    scores, top = logits.topk(min(rpn.pre_nms_topk[rpn.training], len(anchors)), dim=1)
+    deltas = deltas.permute(0, 2, 3, 1).reshape(images, -1, 4).take_along_dim(top[..., None], dim=1)
+    boxes = rpn.box2box_transform.apply_deltas(deltas.flatten(0, 1), anchors.tensor[top.flatten()])
+    return scores, boxes.view(images, -1, 4)
