@@ -41,14 +41,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     register()
     from giou_rcnn.engine.run_folder import RunFolder
+    from giou_rcnn.study.findings import collect_findings
     from giou_rcnn.study.plan import write_study
-    from giou_rcnn.study.planning import Request, prepare_study
+    from giou_rcnn.study.planning import Request, prepare_study, reopen_study
+    from giou_rcnn.study.report import write_report
     from giou_rcnn.study.runner import carry_out, divide_machine
+    from giou_rcnn.study.table import format_findings
 
-    request = Request(
-        args.output, args.config_file, overrides_of(args), args.test, args.losses, args.seeds, args.num_gpus
-    )
-    study = prepare_study(request, trains_here=not (args.print_commands or args.report_only))
+    losses, overrides = tuple(args.losses), overrides_of(args)
+    request = Request(args.output, args.config_file, overrides, args.test, losses, args.seeds, args.num_gpus)
+    if args.report_only and request == Request(args.output):
+        study = reopen_study(args.output)
+    else:
+        study = prepare_study(request, trains_here=not (args.print_commands or args.report_only))
     if args.print_commands:
         write_study(study.output, study.plan)
         for commands in filter(None, (run.remaining_commands() for run in study.runs)):
@@ -61,5 +66,10 @@ def run(args: argparse.Namespace) -> None:
         with RunFolder(study.output).locked():
             write_study(study.output, study.plan)
             failures = carry_out(study.runs, slots)
+    if not failures or any(run.status() != "unfinished" for run in study.runs):
+        findings = collect_findings(study)
+        write_study(study.output, study.plan, findings)
+        print(format_findings(findings))
+        print(f"\nReport: {write_report(study, findings)}")
     if failures:
         raise UserError("\n".join(failures))

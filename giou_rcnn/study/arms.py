@@ -25,6 +25,10 @@ class Arm(msgspec.Struct, frozen=True):
     overrides: dict[str, Any]
 
     @property
+    def weight(self) -> float:
+        return self.overrides[LOSS_WEIGHT]
+
+    @property
     def folder(self) -> str:
         return self.name.replace(":", "_x")  # scp and Windows do not take a colon
 

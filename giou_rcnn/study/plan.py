@@ -40,6 +40,7 @@ class Plan(msgspec.Struct, frozen=True):
     gpus_per_run: int
     settings: dict[str, Any]  # what every run shares
     digests: dict[str, str]  # of the labels of "train" and of each in `scored_on`
+    images: str = ""  # their folder, if not a usual one
 
     @property
     def steps(self) -> int:

@@ -1,7 +1,7 @@
 """Check a study's config and data before any run starts, and settle its plan."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +26,8 @@ class Request:
     """What the user asks for. Whatever is left out is taken from the study already in `output`."""
 
     output: Path
-    config_file: str
-    overrides: dict[str, Any]
+    config_file: str = ""
+    overrides: dict[str, Any] = field(default_factory=dict)
     test: str | None = None
     losses: Sequence[str] = ()
     seeds: int | None = None
@@ -85,6 +85,7 @@ def prepare_study(request: Request, *, trains_here: bool) -> Study:
         },
         train=list(cfg.DATASETS.TRAIN),
         scored_on=scored_on,
+        images=cfg.GIOU.IMAGES,
         arms=arms,
         seeds=max(request.seeds or 0, earlier.seeds if earlier else 0) or DEFAULT_SEEDS,
         gpus_per_run=gpus_per_run,
@@ -93,7 +94,25 @@ def prepare_study(request: Request, *, trains_here: bool) -> Study:
     )
     if earlier:
         check_same_study(earlier, plan, output)
-    study = Study(output, plan, datasets, cfg.MODEL.DEVICE)
+    return _checked(Study(output, plan, datasets, cfg.MODEL.DEVICE))
+
+
+def reopen_study(output: Path) -> Study:
+    """A study as it was saved, to report on. Its config file and training data need not exist any more."""
+    output = output.absolute()
+    if (plan := read_plan(output)) is None:
+        raise UserError(f"There is no study in {output}")
+    images, classes = plan.images, plan.settings["GIOU.CLASS_NAMES"]
+    datasets = {
+        role: load_dataset(name, images).with_classes(classes) for role, name in plan.scored_on.items()
+    }
+    for role, dataset in datasets.items():
+        if _digest([dataset]) != plan.digests[role]:
+            raise UserError(f"The labels in {dataset.source} have changed since the study in {output} began")
+    return _checked(Study(output, plan, datasets, "cpu"))
+
+
+def _checked(study: Study) -> Study:
     for run in study.runs:
         run.check_belongs()
     return study

@@ -19,6 +19,14 @@ _DIVERGENCE = re.compile(r"Training (diverged at iteration \d+: .*?)\. No checkp
 
 
 @dataclass(frozen=True)
+class Outcome:
+    arm: str
+    seed: int
+    status: Status
+    divergence: str | None = None
+
+
+@dataclass(frozen=True)
 class Run:
     plan: Plan
     arm: Arm
@@ -55,6 +63,9 @@ class Run:
         if self.divergence():
             return "diverged"
         return "finished" if all(map(self.detections, self.plan.scored_on)) else "unfinished"
+
+    def outcome(self) -> Outcome:
+        return Outcome(self.arm.name, self.seed, self.status(), self.divergence())
 
     def steps_done(self) -> int:
         rows = read_metrics(self.folder.metrics)

@@ -1,0 +1,91 @@
+"""Score every run on one data set, under the same resamples of its images, and compare the arms."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from giou_rcnn.data import Dataset
+from giou_rcnn.data.detections import read_detections
+from giou_rcnn.metrics import SIZES, MatchRecord, average_precision, match, mean_over_classes, resample_images
+from giou_rcnn.metrics.protocols import THRESHOLD_PERCENTS, choose_protocol
+from giou_rcnn.study.intervals import Interval, compare_arms
+
+RESAMPLES = 500  # only their variance is used, which needs fewer than percentiles do
+HEADLINE = "bbox/AP"  # the one measure that verdicts rest on
+
+
+@dataclass(frozen=True)
+class Measure:
+    """One kind of score, across the study."""
+
+    objects: int
+    by_seed: dict[str, dict[int, float]]  # by arm
+    mean: dict[str, float]  # by arm
+    differences: dict[str, dict[str, Interval]]  # by arm, then by the earlier arm that is subtracted
+
+    def between(self, arm: str, other: str) -> Interval | None:
+        """`arm` less `other`, if they share a seed."""
+        if reverse := self.differences.get(other, {}).get(arm):
+            return replace(reverse, difference=-reverse.difference, low=-reverse.high, high=-reverse.low)
+        return self.differences.get(arm, {}).get(other)
+
+
+@dataclass(frozen=True)
+class Scores:
+    protocol: str
+    images: int
+    measures: dict[str, Measure]  # such as bbox/AP, bbox_giou/AP75, segm/AP, class/NAME and size/small
+
+
+def score_runs(dataset: Dataset, files: Mapping[str, Mapping[int, Path]], *, with_masks: bool) -> Scores:
+    """`files` holds saved detections by arm and seed. A class or size without objects gets no measure."""
+    draws = resample_images(len(dataset.image_ids), RESAMPLES)
+    draws = np.vstack([np.ones_like(draws[0]), draws])
+    samples: dict[str, dict[str, dict[int, NDArray[np.float64]]]] = {}
+    object_images = {}
+    runs = [(arm, seed, path) for arm in files for seed, path in files[arm].items()]
+    for arm, seed, path in tqdm(runs, "Scoring", leave=False, unit="run", disable=None):
+        detections = read_detections(path, dataset)
+        if with_masks and not len(detections):  # an empty file does not show that it answers for masks
+            detections = replace(detections, masks=[])
+        for table, record in match(dataset, detections).items():
+            for name, values, objects in _measure(table, record, draws):
+                if objects.any():
+                    samples.setdefault(name, {}).setdefault(arm, {})[seed] = values
+                    object_images[name] = record.object_images[objects]
+    measures = {name: _summarize(arms, object_images[name]) for name, arms in samples.items()}
+    return Scores(choose_protocol(dataset).title, len(dataset.image_ids), measures)
+
+
+def _measure(
+    table: str, record: MatchRecord, draws: NDArray[np.int32]
+) -> Iterator[tuple[str, NDArray[np.float64], NDArray[np.bool_]]]:
+    """Each measure's name, its value under each draw, and which objects bear on it."""
+    counted = dict(zip(SIZES, record.object_counts, strict=True))
+    per_class = average_precision(record, draws)
+    per_threshold = mean_over_classes(per_class)
+    yield f"{table}/AP", per_threshold.mean(axis=1), counted["all"]
+    for percent, values in zip(THRESHOLD_PERCENTS, per_threshold.T, strict=True):
+        yield f"{table}/AP{percent}", values, counted["all"]
+    if table != "bbox":
+        return
+    for index, name in enumerate(record.class_names):
+        objects = counted["all"] & (record.object_classes == index)
+        yield f"class/{name}", per_class[:, index].mean(axis=1), objects
+    # VOC's rules know no sizes.
+    for size in () if record.protocol.voc_matching else list(SIZES)[1:]:
+        in_size = mean_over_classes(average_precision(record, draws, size))
+        yield f"size/{size}", in_size.mean(axis=1), counted[size]
+
+
+def _summarize(arms: dict[str, dict[int, NDArray[np.float64]]], object_images: NDArray[np.int64]) -> Measure:
+    by_seed = {arm: {seed: float(values[0]) for seed, values in arms[arm].items()} for arm in arms}
+    differences: dict[str, dict[str, Interval]] = {}
+    for (arm, other), interval in compare_arms(arms, len(np.unique(object_images))).items():
+        differences.setdefault(arm, {})[other] = interval
+    means = {arm: float(np.mean(list(scores.values()))) for arm, scores in by_seed.items()}
+    return Measure(len(object_images), by_seed, means, differences)
