@@ -111,7 +111,7 @@ def _local_file(source: str) -> Path:
 
 
 def read_checkpoint(source: str | Path, *, lazily: bool = False) -> Checkpoint:
-    """Read a path or URL: ours, a stock `.pth` or a zoo `.pkl`. `lazily` maps tensors without reading them."""
+    """Read ours, a stock `.pth` or a zoo `.pkl`, by path or URL. `lazily` leaves the tensors on disk."""
     source = str(source)
     path = _local_file(source)
     try:
@@ -121,17 +121,17 @@ def read_checkpoint(source: str | Path, *, lazily: bool = False) -> Checkpoint:
             name = str(error).split("GLOBAL ")[1].split()[0]
             raise UserError(f"{source} is refused: loading it would run code ({name})") from error
         raise DamagedCheckpoint(f"{source} is cut short, damaged, or not a checkpoint") from error
-    if not isinstance(content, dict):
+    named = content.get("model", content.get("blobs", content)) if isinstance(content, dict) else None
+    if not isinstance(named, dict):
         raise UserError(f"{source} holds no named weights")
-
-    caffe2 = path.suffix == ".pkl" and "model" not in content
     weights = {
         name.removeprefix("module."): torch.tensor(value) if isinstance(value, np.ndarray) else value
-        for name, value in content.get("model", content.get("blobs", content)).items()
+        for name, value in named.items()
         if isinstance(value, np.ndarray | Tensor) and not name.endswith("_momentum")
     }
     ours = content.get("giou_rcnn")
     if ours is None:
+        caffe2 = path.suffix == ".pkl" and "model" not in content
         by_suffix = caffe2 or content.get("matching_heuristics", False)
         caffe2 = caffe2 or content.get("__author__") == "Caffe2"
         return Checkpoint(source, weights, match_by_suffix=by_suffix, caffe2_names=caffe2)

@@ -15,7 +15,7 @@ from giou_rcnn.errors import UserError
 logger = logging.getLogger(__name__)
 
 # Anything else here would be ignored without a word.
-_SUPPORTED = {
+_SUPPORTED: dict[str, list[Any]] = {
     "MODEL.META_ARCHITECTURE": ["GeneralizedRCNN"],
     "MODEL.KEYPOINT_ON": [False],
     "MODEL.LOAD_PROPOSALS": [False],

@@ -105,5 +105,8 @@ def test_a_full_dev_shm_is_named_with_its_cure(shapes, monkeypatch):
 
     monkeypatch.setattr(torch.UntypedStorage, "_share_fd_cpu_", full)
     batches = TrainingBatches(narrow_config(), [read_dataset(shapes / "train.json")])
-    with pytest.raises(UserError, match="/dev/shm.*--shm-size"), load(batches, range(2), workers=1) as loaded:
+    with (
+        pytest.raises(UserError, match=r"/dev/shm.*--shm-size"),
+        load(batches, range(2), workers=1) as loaded,
+    ):
         list(loaded)
