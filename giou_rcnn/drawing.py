@@ -59,7 +59,7 @@ def draw_boxes(
     for rectangle, label, colour in visible:
         _, _, text_width, text_height = font.getbbox(label)
         height = max(text_height, font.getbbox("Ag")[3]) + 2
-        place = _free_place(rectangle, (text_width + 6, height), canvas.width, taken) if label else None
+        place = _free_place(rectangle, (text_width + 6, height), canvas.size, taken) if label else None
         if place:
             taken.append(place)
             draw.rounded_rectangle((*place[:2], place[2] - 1, place[3] - 1), radius=2, fill=colour)
@@ -69,14 +69,15 @@ def draw_boxes(
 
 
 def _free_place(
-    box: Rectangle, size: tuple[float, float], canvas_width: int, taken: list[Rectangle]
+    box: Rectangle, size: tuple[float, float], canvas_size: tuple[int, int], taken: list[Rectangle]
 ) -> Rectangle | None:
-    """Above the box, or inside its top or bottom edge: the first that covers no other label."""
+    """Above the box, inside its top or bottom edge, or below it: the first that covers no other label."""
     width, height = size
-    left = max(0, min(box[0], canvas_width - width))
-    for top in (box[1] - height, box[1], box[3] - height):
+    left = max(0, min(box[0], canvas_size[0] - width))
+    for top in (box[1] - height, box[1], box[3] - height, box[3]):
         right, bottom = left + width, top + height
-        if top >= 0 and not any(left < r and x < right and top < b and y < bottom for x, y, r, b in taken):
+        covers = any(left < r and x < right and top < b and y < bottom for x, y, r, b in taken)
+        if top >= 0 and bottom <= canvas_size[1] and not covers:
             return left, top, right, bottom
     return None
 

@@ -92,7 +92,7 @@ class _ObjectChecks:
         for row, text in enumerate(self.texts):
             self.texts[row], self.kinds[row], damaged[row] = masks.clean_mask(text)
         self._note("masks dropped, wholly or in part, as invalid polygons or RLE", damaged)
-        for row in np.flatnonzero((self.kinds == masks.RLE) & np.isfinite(self.frames).all(axis=1)):
+        for row in np.flatnonzero((self.kinds == masks.RLE) & np.isfinite(self.frames).all(axis=1)).tolist():
             height, width = msgspec.json.decode(self.texts[row])["size"]
             if [width, height] != self.frames[row].tolist():
                 raise UserError(
@@ -134,7 +134,7 @@ class _ObjectChecks:
     def _take_absent_boxes_from_masks(self) -> None:
         absent = np.isnan(self.boxes).any(axis=1) | ~self.boxes.any(axis=1)
         absent &= self.kinds != masks.NO_MASK
-        for row in np.flatnonzero(absent):
+        for row in np.flatnonzero(absent).tolist():
             self.boxes[row] = masks.mask_box(self._mask(row))
         self._note("absent boxes taken from their masks", absent)
 
@@ -162,6 +162,6 @@ class _ObjectChecks:
         self._note("areas recomputed, being zero or far larger than their box", impossible)
         recompute = (impossible | np.isnan(stated)) & self.keep
         areas = np.where(recompute, width * height, stated)
-        for row in np.flatnonzero(recompute & (self.kinds != masks.NO_MASK)):
+        for row in np.flatnonzero(recompute & (self.kinds != masks.NO_MASK)).tolist():
             areas[row] = masks.mask_area(self._mask(row)) or areas[row]
         return areas

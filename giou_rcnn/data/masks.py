@@ -29,7 +29,7 @@ class PackedMasks(Sequence[Any]):
 
     def __init__(self, texts: Sequence[Text], kinds: NDArray[np.int8]) -> None:
         self.kinds = kinds
-        self._buffer = b"".join(texts)  # type: ignore[arg-type]
+        self._buffer = b"".join(texts)
         self._offsets = np.cumsum([0, *map(len, texts)])
 
     def __len__(self) -> int:
