@@ -4,6 +4,7 @@ Each reader runs in a fresh process. Time and memory leave out imports, and no i
 """
 
 import argparse
+import logging
 import multiprocessing
 import resource
 import statistics
@@ -69,6 +70,7 @@ def _giou_rcnn() -> Callable[[Path], int]:
 def _detectron2() -> Callable[[Path], int]:
     from detectron2.data.datasets import load_coco_json
 
+    logging.disable()  # iopath logs a traceback from its telemetry
     return lambda path: sum(len(record["annotations"]) for record in load_coco_json(str(path), "", "timed"))
 
 
@@ -106,5 +108,5 @@ def main(argv: Sequence[str]) -> None:
             seconds, memory, objects = map(statistics.median, zip(*runs, strict=True))
             print(f"{reader:<26} {seconds:6.1f} s {memory:7,.0f} MiB {objects:9,.0f} objects", flush=True)
             results.append((seconds, max(memory, 1)))
-    time_ratio, memory_ratio = np.divide(*results)
+    time_ratio, memory_ratio = np.divide(results[0], results[1])
     print(f"{'ratio':<26} {time_ratio:6.2f}   {memory_ratio:7.2f}")
