@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from detectron2.layers import DeformConv, ModulatedDeformConv
 from detectron2.modeling.roi_heads.cascade_rcnn import CascadeROIHeads
 
 from giou_rcnn.data.images import ImageSource, read_image
@@ -22,6 +24,11 @@ from giou_rcnn.files import atomic_write
 # The accelerated modules choose their code by shape and device, which a trace would fix.
 _PLAIN_MODEL = ("GIOU.ACCELERATE", False, "GIOU.PRECISION", "fp32", "MODEL.DEVICE", "cpu")
 
+_UNTRACEABLE = {
+    CascadeROIHeads: "Cascade R-CNN",
+    (DeformConv, ModulatedDeformConv): "deformable convolution",
+}
+
 # Heights and widths in units of the model's test size: enlarged, reduced, and held by the longer side.
 _TRACED_SHAPE = (1.1, 1.3)
 _CHECKED_SHAPES = ((0.71, 0.53), (2.3, 2.3), (0.9, 2.9))
@@ -34,11 +41,12 @@ class Exporter:
     def __init__(self, run: str | Path, overrides: Sequence[Any] = ()) -> None:
         self.live = Predictor(run, overrides=[*overrides, *_PLAIN_MODEL])
         self.live.model.requires_grad_(False)
-        if isinstance(self.live.model.roi_heads, CascadeROIHeads):
-            raise UserError(
-                f"{self.live.checkpoint} is a Cascade R-CNN, which does not trace. "
-                "Faster and Mask R-CNN can be exported; `giou-rcnn predict` runs all three."
-            )
+        for kind, name in _UNTRACEABLE.items():
+            if any(isinstance(module, kind) for module in self.live.model.modules()):
+                raise UserError(
+                    f"{self.live.checkpoint} uses {name}, which does not trace and cannot be exported. "
+                    "`giou-rcnn predict` runs it."
+                )
 
     def write(
         self, output: str | Path, format_name: str = "onnx", check_images: Sequence[ImageSource] = ()
@@ -73,7 +81,7 @@ def _refusing(summary: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the errors of the tracer and of onnxruntime share no other base
-        # Torch prints whole graphs and tracebacks between a message's first and last lines.
-        lines = str(error).strip().splitlines() or [type(error).__name__]
-        cause = " ".join(line.strip()[:300] for line in dict.fromkeys([lines[0], lines[-1]]))
+        # Torch's messages go on with whole graphs and tracebacks.
+        first, _, rest = str(error).strip().partition("\n")
+        cause = " ".join([first, *re.findall(r"^\w+Error: .*", rest, re.MULTILINE)[-1:]])[:500]
         raise UserError(f"{summary}, so no file was written: {cause}") from error

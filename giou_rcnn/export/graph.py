@@ -9,7 +9,9 @@ from unittest import mock
 
 import torch
 from detectron2.config import CfgNode
+from detectron2.modeling import GeneralizedRCNN
 from detectron2.modeling.roi_heads import fast_rcnn, mask_head
+from detectron2.structures import Boxes, Instances
 from torch import Tensor, nn
 
 from giou_rcnn.export.resize import resize_shortest_edge
@@ -41,7 +43,7 @@ def _mended_for_tracing() -> Iterator[None]:
 class Detector(nn.Module):
     """`Predictor.__call__` for the tracer. Stock's postprocessing would fix the traced number of masks."""
 
-    def __init__(self, model: nn.Module, cfg: CfgNode) -> None:
+    def __init__(self, model: GeneralizedRCNN, cfg: CfgNode) -> None:
         super().__init__()
         self.model = model
         self._short_edge, self._max_size = cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST
@@ -52,7 +54,7 @@ class Detector(nn.Module):
         """(height, width, 3) uint8 RGB and a scalar, to boxes, scores, classes and, if it has them, masks."""
         resized = resize_shortest_edge(image, self._short_edge, self._max_size)[self._channels]
         with keeping_scores_above(self.model, min_score), _mended_for_tracing():
-            (found,) = self.model.inference([{"image": resized.float()}], do_postprocess=False)  # type: ignore[operator]
+            found = self._infer(resized.float())
 
         extent = _far_corner(image.size(0), image.size(1))
         scale = extent / _far_corner(resized.size(1), resized.size(2))
@@ -63,6 +65,23 @@ class Detector(nn.Module):
             return outputs
         rows, columns = (torch.arange(image.size(axis)).float() + 0.5 for axis in (0, 1))
         return *outputs, paste_masks(found.pred_masks[kept][:, 0], boxes[kept], rows, columns)
+
+    def _infer(self, image: Tensor) -> Instances:
+        """Stock's `inference`, but with a spare box for the mask head: onnxruntime can fail on none."""
+        model, heads = self.model, self.model.roi_heads
+        images = model.preprocess_image([{"image": image}])
+        features = model.backbone(images.tensor)
+        proposals, _ = model.proposal_generator(images, features)
+        with mock.patch.object(heads, "mask_on", False):
+            (found,), _ = heads(images, features, proposals)
+        if self.with_masks:
+            padded = Instances(
+                found.image_size,
+                pred_boxes=Boxes(torch.cat([found.pred_boxes.tensor, torch.zeros(1, 4)])),
+                pred_classes=torch.cat([found.pred_classes, torch.zeros(1, dtype=torch.int64)]),
+            )
+            found.pred_masks = heads.forward_with_given_boxes(features, [padded])[0].pred_masks[:-1]
+        return found
 
 
 def _far_corner(height: Any, width: Any) -> Tensor:

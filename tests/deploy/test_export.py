@@ -106,6 +106,11 @@ def test_faster_rcnn_exports_with_other_settings(save_model, tmp_path, name, set
     assert len(formats.FORMATS[name].load((tmp_path / "model").read_bytes())(probe_image(9, 9), 0.5)) == 3
 
 
+def test_a_mask_head_with_group_norm_survives_no_detections(save_model, tmp_path):
+    run = save_model(MASK, **{"MODEL.ROI_MASK_HEAD.NORM": "GN", "MODEL.ROI_MASK_HEAD.CONV_DIM": 32})
+    assert Exporter(run).write(tmp_path / "model.onnx").mask_pixels
+
+
 def imitation(live, spoil):
     """A stand-in for a file: the live model's prediction, with the fields that `spoil` returns."""
 
@@ -188,6 +193,11 @@ def test_cascade_predicts_but_is_not_exported(save_model, tmp_path, capsys):
     assert main(["export", str(run), "--output", str(tmp_path / "model.onnx")]) == 1
     assert "Cascade R-CNN, which does not trace" in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
+
+
+def test_deformable_convolution_is_refused(save_model):
+    with pytest.raises(UserError, match="deformable convolution, which does not trace"):
+        Exporter(save_model(**{"MODEL.RESNETS.DEFORM_ON_PER_STAGE": [False, False, False, True]}))
 
 
 def test_an_existing_file_is_kept(exporter, tmp_path):
