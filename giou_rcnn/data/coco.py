@@ -38,8 +38,8 @@ class Annotation(msgspec.Struct, gc=False):
     id: int | float | str | None = None
     bbox: tuple[float | None, ...] | None = None
     area: float | None = None
-    iscrowd: bool | None = None
-    ignore: bool | None = None
+    iscrowd: bool | float | None = None  # 0.0 where it passed through a table
+    ignore: bool | float | None = None
     score: Any = None
     segmentation: msgspec.Raw = msgspec.Raw(NULL)
 
@@ -164,6 +164,8 @@ def _classes(path: Path, categories: list[Category], used_ids: set[str]) -> list
 
     classes = sorted((c for c in by_id.values() if not is_placeholder(c)), key=lambda c: _id_order(c.id))
     for name, times in Counter(str(category.name).strip() for category in classes).items():
+        if not name:
+            raise UserError(f"{path}: a category has an empty name, and classes are matched by name.")
         if times > 1:
             ids = [category.id for category in classes if str(category.name).strip() == name]
             raise UserError(
