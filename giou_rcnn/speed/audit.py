@@ -1,5 +1,6 @@
 """Instruments that compare an accelerated model with stock, for the tests and the benchmark."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +9,8 @@ from unittest import mock
 import torch
 from detectron2.utils.events import EventStorage
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from giou_rcnn.speed.precision import autocast
 
@@ -40,3 +43,46 @@ def relative_errors(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> d
         name: float((actual[name] - value).norm() / value.norm().clamp(min=1e-12))
         for name, value in expected.items()
     }
+
+
+class _OperatorReads(TorchDispatchMode):
+    """Operators that return a Python number, or a tensor whose shape depends on values."""
+
+    NAMES = frozenset({"_local_scalar_dense", "equal", "nonzero", "masked_select", "_unique2", "nms"})
+
+    def __init__(self, counts: Counter[str]) -> None:
+        super().__init__()
+        self.counts = counts
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = func.overloadpacket.__name__, kwargs or {}
+        masked = name.startswith("index") and isinstance(args[1], list | tuple) and any(
+            isinstance(index, Tensor) and index.dtype == torch.bool for index in args[1]
+        )
+        if masked and name.startswith("index_put") and args[2].numel() == 1:
+            masked = False  # done as masked_fill
+        if name in self.NAMES or masked or (name == "repeat_interleave" and kwargs.get("output_size") is None):
+            self.counts[name] += 1
+        return func(*args, **kwargs)
+
+
+class _MethodReads(TorchFunctionMode):
+    """Reads that bypass the dispatcher on a CPU."""
+
+    def __init__(self, counts: Counter[str]) -> None:
+        super().__init__()
+        self.counts = counts
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Stock's polygon code calls numpy() on each row of boxes that are on the host already.
+        if func is Tensor.tolist or (func is Tensor.numpy and args[0].dim() > 1):
+            self.counts[func.__name__] += 1
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def count_syncs() -> Iterator[Counter[str]]:
+    """Count, by name, the operations for which the host would wait for a GPU."""
+    counts: Counter[str] = Counter()
+    with _MethodReads(counts), _OperatorReads(counts):
+        yield counts

@@ -1,11 +1,11 @@
 """Stock's choice of proposals, decoding only the anchors that reach NMS."""
 
 import torch
-from detectron2.layers import batched_nms
 from detectron2.modeling.proposal_generator import RPN
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
+from giou_rcnn.speed.nms import best_after_nms
 from giou_rcnn.speed.precision import at_least_fp32
 
 
@@ -37,9 +37,8 @@ def top_proposals(
     for i, (image_size, count) in enumerate(zip(image_sizes, counts, strict=True)):
         ranked = order[i, :count]
         own_boxes, own_scores = boxes[i, ranked], scores[i, :count]
-        keep = batched_nms(own_boxes, own_scores.float(), levels[ranked], rpn.nms_thresh)[
-            : rpn.post_nms_topk[rpn.training]
-        ]
+        limit = rpn.post_nms_topk[rpn.training]
+        keep = best_after_nms(own_boxes, own_scores, levels[ranked], rpn.nms_thresh, limit)
         proposals.append(
             Instances(image_size, proposal_boxes=Boxes(own_boxes[keep]), objectness_logits=own_scores[keep])
         )

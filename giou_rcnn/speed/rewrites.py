@@ -6,7 +6,7 @@ from typing import TypeVar
 from detectron2.layers import DeformConv, ModulatedDeformConv
 from torch import nn
 
-from giou_rcnn.speed import convolutions, pooler, roi_heads, rpn
+from giou_rcnn.speed import convolutions, mask_head, pooler, roi_heads, rpn
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -15,6 +15,7 @@ REWRITES: dict[str, Callable[[nn.Module], None]] = {
     "rpn": rpn.rewrite,
     "pooler": pooler.rewrite,
     "roi_heads": roi_heads.rewrite,
+    "mask_head": mask_head.rewrite,
 }
 
 
