@@ -6,6 +6,7 @@ imported, and it imports torch inside `run`, so that help and scoring start quic
 
 import argparse
 import importlib
+import io
 import sys
 from collections.abc import Sequence
 
@@ -25,6 +26,8 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # class names may not fit the terminal's encoding
     overview = argparse.ArgumentParser(prog="giou-rcnn", description="Detectors trained with the GIoU loss.")
     choices = overview.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():

@@ -55,17 +55,17 @@ class Dataset:
         return ~ignored & (self.boxes[:, 2:] > 0).all(axis=1)
 
     @cached_property
+    def mask_kinds(self) -> NDArray[np.int8]:
+        """Per object: NO_MASK, POLYGONS or RLE."""
+        if isinstance(self.masks, PackedMasks):
+            return self.masks.kinds
+        return np.array([kind_of(mask) for mask in self.masks or [None] * len(self.boxes)], np.int8)
+
+    @cached_property
     def mask_format(self) -> Literal["polygon", "bitmask"] | None:
         """Detectron2's INPUT.MASK_FORMAT for the trainable objects. "bitmask" takes polygons too."""
-        if self.masks is None:
-            return None
-        if isinstance(self.masks, PackedMasks):
-            kinds = self.masks.kinds
-        else:
-            kinds = np.array([kind_of(mask) for mask in self.masks])
-        if (kinds[self.trainable] == RLE).any():
-            return "bitmask"
-        return "polygon" if (kinds[self.trainable] == POLYGONS).any() else None
+        kinds = self.mask_kinds[self.trainable]
+        return "bitmask" if RLE in kinds else "polygon" if POLYGONS in kinds else None
 
     def object_slice(self, image: int) -> slice:
         """The rows of the object columns that belong to the image at this index."""

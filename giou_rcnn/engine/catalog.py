@@ -30,7 +30,7 @@ def load_dataset(name: str, images: str = "") -> Dataset:
         records = DatasetCatalog.get(name)
         if not metadata.get("thing_classes"):
             raise UserError(f"{name} has no class names: set MetadataCatalog.get({name!r}).thing_classes")
-        return from_records(records, metadata.thing_classes)
+        return from_records(records, metadata.thing_classes, source=name)
     if not labels.is_file():
         raise UserError(
             f"{name} needs {labels}, which is missing. Set DETECTRON2_DATASETS to the folder that holds "

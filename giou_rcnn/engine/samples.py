@@ -12,14 +12,13 @@ from numpy.typing import NDArray
 
 from giou_rcnn.data import Dataset
 from giou_rcnn.data.images import read_dataset_image
+from giou_rcnn.data.masks import NO_MASK
 
 Sample = dict[str, Any]
 
 
 def usable_objects(dataset: Dataset, needs_masks: bool) -> NDArray[np.bool_]:
-    if not needs_masks or dataset.masks is None:
-        return dataset.trainable
-    return dataset.trainable & np.array([mask is not None for mask in dataset.masks], bool)
+    return dataset.trainable & (dataset.mask_kinds != NO_MASK) if needs_masks else dataset.trainable
 
 
 class SampleMaker:
