@@ -42,7 +42,7 @@ def average_precision(
     def score(draws: NDArray[np.int32]) -> NDArray[np.float64]:
         draws = np.ascontiguousarray(draws, np.int32)
         running = np.empty(np.diff(ranking.class_starts).max(initial=0), np.int32)
-        scratch = np.empty((5, np.diff(matched_starts).max(initial=0)), np.int64)
+        scratch = np.empty((7, np.diff(matched_starts).max(initial=0)), np.int64)
         ranked = ranking.images, record.in_size[row], ranking.class_starts
         fixed = *ranked, positions, hits, excused, matched_starts, recall_points, running, scratch
         result = np.full((len(draws), classes, len(THRESHOLD_PERCENTS)), np.nan)
@@ -95,33 +95,42 @@ def _score_classes(
     result: NDArray,
 ) -> None:
     """One pass counts every detection as wrong; each threshold then corrects for the few that matched."""
-    weight, assumed, assumed_so_far, right, total = scratch[0], scratch[1], scratch[2], scratch[3], scratch[4]
+    weight, assumed, assumed_so_far, hit_bits = scratch[0], scratch[1], scratch[2], scratch[3]
+    not_wrong_bits, right, total = scratch[4], scratch[5], scratch[6]
     for category in range(len(objects)):
-        first, matches = matched_starts[category], matched_starts[category + 1] - matched_starts[category]
         if objects[category] == 0:
             continue
-        start, wrong = class_starts[category], 0
-        for detection in range(start, positions[first + matches - 1] + 1 if matches else start):
-            wrong += weights[images[detection]] * in_size[detection]
-            running[detection - start] = wrong
-        for i in range(matches):
-            detection = positions[first + i]
-            weight[i] = weights[images[detection]]
-            assumed[i] = weight[i] * in_size[detection]
-            assumed_so_far[i] = running[detection - start]
+        start, end = class_starts[category], class_starts[category + 1]
+        _running_total(weights, images[start:end], in_size[start:end], running)
+        # The loops below do without branches, which would be unpredictable: a slot is written in any
+        # case, and kept by moving on. Unsigned counters spare Numba its test for negative indices.
+        drawn = np.uint64(0)
+        for i in range(matched_starts[category], matched_starts[category + 1]):
+            detection = positions[i]
+            times = weights[images[detection]]
+            weight[drawn], assumed[drawn] = times, times * in_size[detection]
+            assumed_so_far[drawn] = running[detection - start]
+            hit_bits[drawn], not_wrong_bits[drawn] = hits[i], hits[i] | excused[i]
+            drawn += np.uint64(times > 0)
 
         for threshold in range(result.shape[1]):
-            points = found = not_wrong = 0
-            for i in range(matches):  # without branches, which would be unpredictable
-                hit = (hits[first + i] >> threshold) & 1
-                found += weight[i] * hit
-                not_wrong += assumed[i] * (hit | (excused[first + i] >> threshold) & 1)
-                right[points] = found
-                total[points] = found + assumed_so_far[i] - not_wrong
-                points += hit & (weight[i] > 0)
-            result[category, threshold] = _integrate(
-                right[:points], total[:points], objects[category], recall_points
-            )
+            points, found, not_wrong = np.uint64(0), 0, 0
+            for j in range(drawn):
+                hit = (hit_bits[j] >> threshold) & 1
+                found += weight[j] * hit
+                not_wrong += assumed[j] * ((not_wrong_bits[j] >> threshold) & 1)
+                right[points], total[points] = found, found + assumed_so_far[j] - not_wrong
+                points += np.uint64(hit)
+            curve = right[:points], total[:points]
+            result[category, threshold] = _integrate(*curve, objects[category], recall_points)
+
+
+@compiled
+def _running_total(weights: NDArray, images: NDArray, in_size: NDArray, running: NDArray) -> None:
+    so_far = 0
+    for i in range(len(images)):
+        so_far += weights[np.uint64(images[i])] * in_size[i]
+        running[i] = so_far
 
 
 @compiled
