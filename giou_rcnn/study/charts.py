@@ -33,7 +33,7 @@ def ap_against_threshold(scores: Scores, colours: Colours) -> Markup:
 
 def gain_against_threshold(scores: Scores, colours: Colours) -> Markup:
     baseline, *rivals = scores.measures[HEADLINE].mean
-    axes = _axes("Overlap threshold", f"AP less {baseline}'s")
+    axes = _axes("Overlap threshold", f"Difference in AP from {baseline}")
     axes.axhline(0, color=colours[baseline], linewidth=1.3)
     for place, arm in enumerate(rivals):
         found = [

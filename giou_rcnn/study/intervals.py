@@ -56,7 +56,9 @@ def compare_arms(arms: Mapping[str, Samples], images: int) -> dict[tuple[str, st
                 _margin(2 * run_variance / count, freedom, error_rate),
                 _margin(observed.var(ddof=1) / count, count - 1, ERROR_RATE),
             )
-        image_margin = _margin(_image_variance(differences[:, 1:]), images - 1, error_rate)
+        # The bootstrap divides by n where an unbiased variance divides by n - 1.
+        image_variance = _image_variance(differences[:, 1:]) * images / max(images - 1, 1)
+        image_margin = _margin(image_variance, images - 1, error_rate)
         mean, margin = float(observed.mean()), math.hypot(seed_margin, image_margin)
         intervals[arm, other] = Interval(mean, mean - margin, mean + margin, count, seed_margin, image_margin)
     return intervals

@@ -9,6 +9,7 @@ from typing import Any
 
 import jinja2
 
+from giou_rcnn.data.messages import first_few
 from giou_rcnn.engine.history import read_metrics
 from giou_rcnn.files import atomic_write
 from giou_rcnn.study import charts
@@ -40,6 +41,7 @@ def write_report(study: Study, findings: Findings) -> Path:
         plan=plan,
         findings=findings,
         colours=colours,
+        classes=first_few(plan.settings["GIOU.CLASS_NAMES"]),
         headline=HEADLINE,
         resamples=RESAMPLES,
         command=_command(plan),

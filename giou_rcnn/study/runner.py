@@ -113,7 +113,7 @@ def _failure(run: Run, status: int) -> tuple[str, bool]:
     """What went wrong, and whether the train command refused its input rather than crashed."""
     output = "\n" + run.console.read_text("utf-8", "replace").strip()
     _, refused, reason = output.rpartition("\nerror: ")
-    if refused:
+    if refused and status == UserError.exit_status:
         return f"{run.name}: {reason}", True
     last_line = output.rpartition("\n")[2]
     return f"{run.name} ended with status {status}; see {run.console}. Its last line: {last_line}", False

@@ -15,7 +15,7 @@ from giou_rcnn.study.plan import Plan, changed_settings, learning_settings
 
 Status = Literal["finished", "diverged", "unfinished"]
 
-_DIVERGENCE = re.compile(r"Training (diverged at iteration \d+: .*?)\. No checkpoint")
+_DIVERGENCE = re.compile(r"Training (diverged at iteration \d+.*?)\.(?:\s|$)")
 
 
 @dataclass(frozen=True)

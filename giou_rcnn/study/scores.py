@@ -50,8 +50,8 @@ def score_runs(dataset: Dataset, files: Mapping[str, Mapping[int, Path]], *, wit
     runs = [(arm, seed, path) for arm in files for seed, path in files[arm].items()]
     for arm, seed, path in tqdm(runs, "Scoring", leave=False, unit="run", disable=None):
         detections = read_detections(path, dataset)
-        if with_masks and not len(detections):  # an empty file does not show that it answers for masks
-            detections = replace(detections, masks=[])
+        if not with_masks:  # an empty file is read as one with masks
+            detections = replace(detections, masks=None)
         for table, record in match(dataset, detections).items():
             for name, values, objects in _measure(table, record, draws):
                 if objects.any():
@@ -76,8 +76,7 @@ def _measure(
     for index, name in enumerate(record.class_names):
         objects = counted["all"] & (record.object_classes == index)
         yield f"class/{name}", per_class[:, index].mean(axis=1), objects
-    # VOC's rules know no sizes.
-    for size in () if record.protocol.voc_matching else list(SIZES)[1:]:
+    for size in list(SIZES)[1:]:
         in_size = mean_over_classes(average_precision(record, draws, size))
         yield f"size/{size}", in_size.mean(axis=1), counted[size]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 
 from giou_rcnn.study.intervals import Interval
 from giou_rcnn.study.runs import Outcome
@@ -30,8 +31,13 @@ def judge(runs: Sequence[Outcome], ap: Mapping[str, Measure]) -> Verdict:
             cautions.append(f"{arms[0]} has no finished run, so {baseline} stands in as the baseline.")
         pairs = [(arm, baseline) for arm in rivals]
         ranked = sorted(rivals, key=ap["val"].mean.__getitem__, reverse=True)
-        pairs += [(ranked[0], arm) for arm in ranked[1:]]
-        found = {pair: interval for pair in pairs if (interval := final.between(*pair))}
+        pairs += combinations(ranked, 2)
+        found = {
+            (arm, other): interval
+            for arm, other in pairs
+            if (interval := final.between(arm, other))
+            and (other == baseline or arm == ranked[0] or interval.measurable)
+        }
         headline = _headline(found, baseline)
         comparisons = [_comparison(*pair, interval) for pair, interval in found.items()]
         cautions += _limits(ap, final, list(found.values()))
@@ -94,7 +100,7 @@ def _limits(ap: Mapping[str, Measure], final: Measure, intervals: Sequence[Inter
     elif len(final.mean) > 2:
         yield (
             f"{best} has the highest AP, {final.mean[best]:.2f}. As the best of {len(final.mean)} on these "
-            "images, that score is optimistic; --test confirms it on others."
+            "images, that score is optimistic: check it on other images with --test."
         )
 
 
