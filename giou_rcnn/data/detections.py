@@ -4,6 +4,7 @@ import codecs
 import re
 from collections.abc import Iterator, Sequence
 from itertools import chain
+from operator import attrgetter
 from pathlib import Path, PureWindowsPath
 from typing import Annotated, Any, NoReturn, TypedDict
 from urllib.parse import unquote
@@ -104,13 +105,13 @@ def _read_json(path: Path, dataset: Dataset) -> Detections:
     images, classes = _lookup(dataset.image_ids), _lookup(dataset.category_ids)
     image_index, class_index, scores, boxes = [], [], [], []
     masks: list[Any] = []
-    for batch in _batches(path.read_bytes().removeprefix(codecs.BOM_UTF8)):
+    for batch in _batches(path):
         if isinstance(batch, _ResultsAsDataset):
             # Such a file numbers its images and classes itself, so their names decide.
             images = _renumber(batch.images, "file_name", dataset.image_files, images)
             classes = _renumber(batch.categories, "name", dataset.class_names, classes)
             batch = batch.annotations
-        if any(result.category_name for result in batch):
+        if any(map(attrgetter("category_name"), batch)):
             batch = _without_foreign_classes(batch, classes, dataset)
         image_index.append(_indices([r.image_id for r in batch], images, "image", dataset.image_ids))
         class_index.append(
@@ -133,24 +134,24 @@ def _read_json(path: Path, dataset: Dataset) -> Detections:
     )
 
 
-def _batches(content: bytes) -> Iterator[list[_Result] | _ResultsAsDataset]:
+def _batches(path: Path) -> Iterator[list[_Result] | _ResultsAsDataset]:
     """Decode a long list in pieces, whose objects stay in the CPU's cache and are freed as it goes."""
-    opening, start = b"", 0
     try:
-        while cut := _BETWEEN_RESULTS.search(content, start + _BATCH_BYTES):
-            try:
-                batch = _decode(opening + content[start : cut.start() + 1] + b"]")
-            except msgspec.DecodeError:
-                break  # a faulty file, or the cut was not at the top level: the rest, taken whole, tells
-            yield batch
-            opening, start = b"[", cut.end() - 1
-        yield _decode(opening + content[start:])
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        try:
-            _decode(content)  # for a message whose position counts from the start of the file
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            _refuse_json(content, error)
-        raise
+        with path.open("rb") as stream:
+            pending = stream.read(_BATCH_BYTES).removeprefix(codecs.BOM_UTF8)
+            while block := stream.read(_BATCH_BYTES):
+                pending += block
+                if not (cut := _BETWEEN_RESULTS.search(pending, len(pending) - len(block))):
+                    break
+                try:
+                    batch = _decode(pending[: cut.start() + 1] + b"]")
+                except msgspec.DecodeError:
+                    break  # a faulty file, or the cut was not at the top level: the rest tells which
+                yield batch
+                pending = b"[" + pending[cut.end() - 1 :]
+            yield _decode(pending + stream.read())
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        _refuse_json(path.read_bytes().removeprefix(codecs.BOM_UTF8), error)
 
 
 def _without_foreign_classes(results: list[_Result], classes: dict, dataset: Dataset) -> list[_Result]:
@@ -164,6 +165,10 @@ def _without_foreign_classes(results: list[_Result], classes: dict, dataset: Dat
 
 
 def _refuse_json(content: bytes, error: Exception) -> NoReturn:
+    try:
+        _decode(content)  # whole, for a position that counts from the start of the file
+    except (msgspec.DecodeError, UnicodeDecodeError) as error_in_whole:
+        error = error_in_whole
     if "missing required field `score`" in str(error):
         raise UserError(f"{error}. Is this the ground truth? That comes first, the detections second")
     if isinstance(error, msgspec.ValidationError):
