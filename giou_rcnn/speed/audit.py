@@ -56,12 +56,18 @@ class _OperatorReads(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
-        masked = name.startswith("index") and isinstance(args[1], list | tuple) and any(
-            isinstance(index, Tensor) and index.dtype == torch.bool for index in args[1]
+        masked = (
+            name.startswith("index")
+            and isinstance(args[1], list | tuple)
+            and any(isinstance(index, Tensor) and index.dtype == torch.bool for index in args[1])
         )
         if masked and name.startswith("index_put") and args[2].numel() == 1:
             masked = False  # done as masked_fill
-        if name in self.NAMES or masked or (name == "repeat_interleave" and kwargs.get("output_size") is None):
+        if (
+            name in self.NAMES
+            or masked
+            or (name == "repeat_interleave" and kwargs.get("output_size") is None)
+        ):
             self.counts[name] += 1
         return func(*args, **kwargs)
 

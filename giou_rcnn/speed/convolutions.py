@@ -6,7 +6,7 @@ from detectron2.modeling.backbone.resnet import BottleneckBlock
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from giou_rcnn.speed.cpu_convolution import CpuConvolution, suits_cpu_kernels
+from giou_rcnn.speed.cpu_convolution import CpuConvolution, scaled, suits_cpu_kernels
 from giou_rcnn.speed.patching import behaves_as, override
 
 
@@ -51,9 +51,7 @@ def _convolve(conv: Conv2d, x: Tensor, relu: bool, residual: Tensor | None = Non
     if norm is None and suits_cpu_kernels(conv, x):
         return CpuConvolution.apply(x, weight, scale, shift, residual, conv.stride, conv.padding, relu)
 
-    if scale is not None:
-        weight = weight * scale.view(-1, 1, 1, 1)
-    x = F.conv2d(x, weight, shift, conv.stride, conv.padding, conv.dilation, conv.groups)
+    x = F.conv2d(x, scaled(weight, scale), shift, conv.stride, conv.padding, conv.dilation, conv.groups)
     if norm is not None:
         x = norm(x)
     if residual is not None:

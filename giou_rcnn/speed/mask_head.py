@@ -21,16 +21,22 @@ def rewrite(module: MaskRCNNConvUpsampleHead) -> None:
         override(module, "forward", _forward)
 
 
-def _forward(self: MaskRCNNConvUpsampleHead, x: Tensor, instances: list[Instances]) -> dict[str, Tensor] | list[Instances]:
+def _forward(
+    self: MaskRCNNConvUpsampleHead, x: Tensor, instances: list[Instances]
+) -> dict[str, Tensor] | list[Instances]:
     if not len(x):
         return MaskRCNNConvUpsampleHead.forward(self, x, instances)
     classes = torch.cat([own.gt_classes if self.training else own.pred_classes for own in instances])
-    logits = _own_class_logits(self, x, classes if self.predictor.out_channels > 1 else torch.zeros_like(classes))
+    logits = _own_class_logits(
+        self, x, classes if self.predictor.out_channels > 1 else torch.zeros_like(classes)
+    )
     if not self.training:
         mask_rcnn_inference(logits[:, None], instances)
         return instances
     side = logits.shape[-1]
-    targets = torch.cat([own.gt_masks.crop_and_resize(own.proposal_boxes.tensor, side) for own in instances if len(own)])
+    targets = torch.cat(
+        [own.gt_masks.crop_and_resize(own.proposal_boxes.tensor, side) for own in instances if len(own)]
+    )
     _log_accuracy(logits > 0, targets > 0.5)
     return {"loss_mask": F.binary_cross_entropy_with_logits(logits, targets.to(logits)) * self.loss_weight}
 
@@ -42,9 +48,13 @@ def _own_class_logits(head: MaskRCNNConvUpsampleHead, x: Tensor, classes: Tensor
     rois, _, height, width = x.shape
     # A 2 x 2 transposed convolution of stride 2 maps each pixel to four of its own: a matrix product.
     upsample = head.deconv.weight.permute(2, 3, 1, 0).flatten(0, 2)
-    hidden = F.linear(as_rows(x), upsample, head.deconv.bias.repeat(4)).relu_().view(rois, height * width * 4, -1)
+    hidden = (
+        F.linear(as_rows(x), upsample, head.deconv.bias.repeat(4)).relu_().view(rois, height * width * 4, -1)
+    )
     # index_select, because the gradient of plain indexing adds in no fixed order on a CPU.
-    weight, bias = (values.index_select(0, classes) for values in (head.predictor.weight, head.predictor.bias))
+    weight, bias = (
+        values.index_select(0, classes) for values in (head.predictor.weight, head.predictor.bias)
+    )
     logits = at_least_fp32(hidden @ weight.view(rois, -1, 1)) + bias.view(rois, 1, 1)
     return logits.view(rois, height, width, 2, 2).transpose(2, 3).reshape(rois, 2 * height, 2 * width)
 

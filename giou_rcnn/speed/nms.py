@@ -18,7 +18,9 @@ def best_after_nms(boxes: Tensor, scores: Tensor, groups: Tensor, threshold: flo
 
 
 @compiled
-def _suppress(boxes: NDArray[np.float32], groups: NDArray[np.int64], threshold: float, limit: int) -> NDArray[np.int64]:
+def _suppress(
+    boxes: NDArray[np.float32], groups: NDArray[np.int64], threshold: float, limit: int
+) -> NDArray[np.int64]:
     kept = np.empty(limit, np.int64)
     corners = np.empty((groups.max() + 1, 4, limit), np.float32)
     sizes = np.zeros(len(corners), np.int64)

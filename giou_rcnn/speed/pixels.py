@@ -9,7 +9,7 @@ def as_rows(maps: Tensor) -> Tensor:
     return maps.permute(0, 2, 3, 1).flatten(0, 2)
 
 
-def as_maps(rows: Tensor, shape: torch.Size) -> Tensor:
+def as_maps(rows: Tensor, shape: tuple[int, ...]) -> Tensor:
     """The inverse of `as_rows`, for maps of the given shape."""
     images, channels, height, width = shape
     return rows.view(images, height, width, channels).permute(0, 3, 1, 2)

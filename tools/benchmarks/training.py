@@ -1,0 +1,189 @@
+"""Time training and inference beside stock's DefaultTrainer and DefaultPredictor, taking turns."""
+
+import argparse
+import copy
+import itertools
+import os
+import platform
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from detectron2.config import CfgNode
+
+from benchmarks import training_sides as sides
+from giou_rcnn.config import load_config
+from giou_rcnn.engine.catalog import load_dataset
+from giou_rcnn.engine.run_folder import read_trained
+from giou_rcnn.engine.weights import make_model
+from giou_rcnn.speed import accelerate
+from giou_rcnn.speed.audit import losses_and_gradients, relative_errors
+from giou_rcnn.speed.precision import resolve_precision
+
+CASES = {
+    "faster-quick": "GIoU/quick_schedules/faster_rcnn_R_50_FPN_giou.yaml",
+    "mask-quick": "GIoU/quick_schedules/mask_rcnn_R_50_FPN_giou.yaml",
+    "faster-800": "GIoU/COCO-Detection/faster_rcnn_R_50_FPN_giou_1x.yaml",
+    "mask-800": "GIoU/COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_giou_1x.yaml",
+}
+PARTS = ("equality", "training", "inference", "shares")
+# Stock keeps boxes and some losses in fp32, even in a float64 model.
+EQUALITY_TOLERANCE = 1e-4
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="benchmark.py training", description=__doc__)
+    add = parser.add_argument
+    add("--data", type=Path, required=True, help="a COCO json with masks and COCO's 80 classes")
+    add("--runs", type=Path, nargs="+", default=[], help="trained runs, for inference on their own --val")
+    add("--weights", default="hf://timm/resnet50.tv_in1k", help="where training starts")
+    add("--device", choices=("cpu", "cuda"), default="cpu")
+    add("--parts", nargs="+", choices=PARTS, default=PARTS)
+    add("--cases", nargs="+", choices=CASES, default=list(CASES))
+    add("--shares-of", choices=CASES, default="mask-quick", help="the case to time without each rewrite")
+    add("--batches", type=int, nargs="+", help="batch sizes (default: 2, and 16 on CUDA)")
+    add("--turns", type=int, default=3, help="timed turns of each side")
+    args = parser.parse_args(argv)
+    if args.device == "cuda" and not torch.cuda.is_available():
+        parser.error("torch finds no CUDA device")
+    args.batches = args.batches or ([2] if args.device == "cpu" else [2, 16])
+    return args
+
+
+def _config(args: argparse.Namespace, case: str, batch: int = 2, precision: str = "fp32") -> CfgNode:
+    overrides = ["MODEL.WEIGHTS", args.weights, "MODEL.DEVICE", args.device, "GIOU.PRECISION", precision]
+    overrides += ["DATASETS.TRAIN", [str(args.data.absolute())], "DATASETS.TEST", [], "SEED", 0]
+    cfg = load_config(CASES[case], [*overrides, "SOLVER.IMS_PER_BATCH", batch, "SOLVER.BASE_LR", batch / 800])
+    if args.device == "cpu":  # workers would load during the other side's turn, off the clock
+        cfg.DATALOADER.NUM_WORKERS = 0
+    return cfg
+
+
+def _precisions(device: str) -> list[str]:
+    """fp32, and the default where that is something else."""
+    default = resolve_precision("auto", device)
+    return ["fp32"] + (["auto"] if default != torch.float32 else ["fp16"] if device == "cuda" else [])
+
+
+def _steps_per_turn(cfg: CfgNode) -> int:
+    return 20 if cfg.MODEL.DEVICE == "cuda" else 1 if cfg.INPUT.MIN_SIZE_TEST >= 600 else 3
+
+
+def _take_turns(running: Sequence[sides.Side], turns: int, steps: int) -> list[float]:
+    """Each side's mean seconds per step."""
+    times = [[side.seconds(steps) for side in running] for _ in range(turns)]
+    return [sum(own) / (turns * steps) for own in zip(*times, strict=True)]
+
+
+def _print_row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def _print_header(title: str, *columns: str) -> None:
+    print(f"\n{title}\n")
+    _print_row(*columns)
+    _print_row(*["---"] * len(columns))
+
+
+def _check_equality(args: argparse.Namespace) -> None:
+    cfg = _config(args, "mask-quick")
+    cfg.GIOU.ACCELERATE = False
+    torch.manual_seed(0)
+    stock = make_model(cfg, read_trained(cfg.MODEL.WEIGHTS), fine_tune=True).double()
+    batch = sides.training_batches(cfg)[0][0]
+    actual = losses_and_gradients(accelerate(copy.deepcopy(stock)), batch)
+    errors = relative_errors(actual, losses_and_gradients(stock, batch))
+    worst = max(errors, key=errors.__getitem__)
+    print(
+        f"\nLargest relative error among {len(errors)} losses and gradients, float64: {errors[worst]:.1e} ({worst})"
+    )
+    if not all(error < EQUALITY_TOLERANCE for error in errors.values()):
+        raise SystemExit("The accelerated model differs from stock.")
+
+
+def _time_training(args: argparse.Namespace, case: str, batch: int, precision: str) -> None:
+    cfg = _config(args, case, batch, precision)
+    steps, batches = _steps_per_turn(cfg), sides.training_batches(cfg)
+    files = [Path(file) for step in range(args.turns * steps + 2) for file in batches.files(step)]
+    with (
+        sides.started(sides.stock_training, cfg, files) as stock,
+        sides.started(sides.our_training, cfg) as ours,
+    ):
+        both = stock, ours
+        slow, fast = _take_turns(both, args.turns, steps)
+        large, small = (side.peak_megabytes() for side in both)
+        # Counting takes a step of its own, which is dear at full size on a CPU.
+        syncs = " / ".join(str(side.syncs()) for side in both) if steps > 1 else ""
+    _print_row(
+        f"{case}, batch {batch}, {precision}",
+        f"{slow:.3f} / {fast:.3f}",
+        f"{slow / fast:.2f}x",
+        f"{large:.0f} / {small:.0f} ({small / large:.2f}x)",
+        f"{stock.start_up:.1f} / {ours.start_up:.1f}",
+        f"{stock.first_step:.1f} / {ours.first_step:.1f}",
+        syncs,
+    )
+
+
+def _time_inference(args: argparse.Namespace, run: Path, full_size: bool, precision: str) -> None:
+    checkpoint = read_trained(run)
+    cfg = checkpoint.config
+    assert cfg is not None, f"{run} was not trained by giou_rcnn"
+    cfg.MODEL.WEIGHTS, cfg.MODEL.DEVICE, cfg.GIOU.PRECISION = checkpoint.source, args.device, precision
+    if full_size:
+        cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST = 800, 1333
+    files = [Path(file) for file in load_dataset(cfg.DATASETS.TEST[0], cfg.GIOU.IMAGES).image_files]
+    stock_cfg = cfg.clone()
+    stock_cfg.GIOU.PRECISION = "fp32"  # DefaultPredictor has no other
+    with (
+        sides.started(sides.stock_inference, stock_cfg, files) as stock,
+        sides.started(sides.our_inference, cfg, files) as ours,
+    ):
+        slow, fast = _take_turns((stock, ours), args.turns, _steps_per_turn(cfg))
+    name = f"{run.name}, {cfg.INPUT.MIN_SIZE_TEST}/{cfg.INPUT.MAX_SIZE_TEST}, {precision}"
+    _print_row(
+        name,
+        f"{slow:.3f} / {fast:.3f}",
+        f"{slow / fast:.2f}x",
+        f"{stock.first_step:.2f} / {ours.first_step:.2f}",
+    )
+
+
+def _time_shares(args: argparse.Namespace) -> None:
+    cfg = _config(args, args.shares_of, args.batches[0], "auto")
+    for part in sides.PARTS:
+        with (
+            sides.started(sides.our_training, cfg, part) as lacking,
+            sides.started(sides.our_training, cfg) as whole,
+        ):
+            slow, fast = _take_turns((lacking, whole), args.turns, _steps_per_turn(cfg))
+            memory = lacking.peak_megabytes() / whole.peak_megabytes()
+        _print_row(part, f"{slow:.3f} / {fast:.3f}", f"{slow / fast - 1:+.0%}", f"{memory - 1:+.0%}")
+
+
+def main(argv: Sequence[str]) -> None:
+    args = _parse(argv)
+    os.environ["PYTHONWARNINGS"] = "ignore"  # stock's, in the sides' processes
+    warnings.simplefilter("ignore")
+    cpu = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+    print(f"torch {torch.__version__} on {torch.cuda.get_device_name() if args.device == 'cuda' else cpu}")
+
+    if "equality" in args.parts:
+        _check_equality(args)
+    if "training" in args.parts:
+        columns = "Step, s", "Speed-up", "Peak memory, MB", "Start-up, s", "First step, s", "Syncs"
+        _print_header("Training, stock / ours", "Case", *columns)
+        for case, batch, precision in itertools.product(args.cases, args.batches, _precisions(args.device)):
+            _time_training(args, case, batch, precision)
+    if "inference" in args.parts and not args.runs:
+        print("\nInference is not timed: it needs trained models, named with --runs.")
+    elif "inference" in args.parts:
+        _print_header("Inference, stock in fp32 / ours", "Run", "Image, s", "Speed-up", "First image, s")
+        for run, full_size, precision in itertools.product(
+            args.runs, (False, True), _precisions(args.device)
+        ):
+            _time_inference(args, run, full_size, precision)
+    if "shares" in args.parts:
+        _print_header(f"{args.shares_of}, without / with one rewrite", "Rewrite", "Step, s", "Time", "Memory")
+        _time_shares(args)
