@@ -28,7 +28,7 @@ COPY configs configs
 COPY giou_rcnn giou_rcnn
 RUN pip install --no-cache-dir --no-deps --no-build-isolation .
 
-# Open to all, so that `docker run --user` works with any id.
+# The mount points. Open to all, so that `docker run --user` works with any id.
 RUN useradd --create-home --uid 1000 trainer \
     && install -d -m 1777 /data /output /cache
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
@@ -38,7 +38,6 @@ ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     NUMBA_CACHE_DIR=/cache/numba \
     MPLCONFIGDIR=/cache/matplotlib \
     USER=trainer
-VOLUME ["/data", "/output", "/cache"]
 USER trainer
 # The default OUTPUT_DIR, ./output, is then the mount.
 WORKDIR /

@@ -13,6 +13,7 @@ dependencies:
   - filelock
   - huggingface_hub
   - jinja2
+  - matplotlib-base
   - msgspec
   - numba
   - onnx
