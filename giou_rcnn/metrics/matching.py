@@ -68,7 +68,7 @@ def match(
 
     records = {}
     for pairs, areas in _geometries(truth, crowd, detections, ranking):
-        in_size = within_sizes(areas[ranking.rows])
+        in_size = within_sizes(areas).take(ranking.rows, axis=1)
         firsts = np.flatnonzero(np.diff(pairs.detections, prepend=-1))
         for table, overlaps in pairs.overlaps.items():
             hits, excused = _assign(

@@ -24,15 +24,15 @@ def rank(truth: Truth, detections: Detections, limit: int | None) -> Ranking:
     """Sort the detections, and keep the best `limit` of each image and class."""
     ids = truth.image_ids
     by_id = sorted(range(len(ids)), key=lambda image: (isinstance(ids[image], str), ids[image]))
-    rows = np.argsort(np.argsort(np.array(by_id, int))[detections.image_index], kind="stable")
-    by_class, class_starts = group_by_class(detections.class_index[rows], len(truth.class_names))
-    rows = rows[by_class]
+    by_image = np.argsort(np.argsort(np.array(by_id, int))[detections.image_index], kind="stable")
+    class_starts = _class_starts(detections.class_index, len(truth.class_names))
+    rows, scores = np.empty_like(by_image), np.empty(len(by_image))
     images, places = np.empty((2, len(rows)), np.int32)
+    columns = detections.class_index, detections.image_index, detections.scores
+    _deal_by_class(by_image, *columns, class_starts.copy(), rows, images, scores)
     for start, end in pairwise(class_starts):
-        members = rows[start:end]
-        order = _by_falling_score(detections.scores[members])
-        images[start:end] = detections.image_index[members][order]
-        rows[start:end] = members[order]
+        order = _by_falling_score(scores[start:end])
+        rows[start:end], images[start:end] = rows[start:end][order], images[start:end][order]
     _count_places(images, class_starts, np.zeros(len(ids), np.int32), places)
 
     if limit is not None and places.max(initial=0) >= limit:
@@ -47,7 +47,11 @@ def group_by_class(
     """The stable order by class, and where each class starts in it."""
     # NumPy sorts integers of up to 16 bits by radix.
     order = np.argsort(class_index.astype(np.min_scalar_type(classes)), kind="stable")
-    return order, np.concatenate([[0], np.bincount(class_index, minlength=classes).cumsum()])
+    return order, _class_starts(class_index, classes)
+
+
+def _class_starts(class_index: NDArray[np.int64], classes: int) -> NDArray[np.int64]:
+    return np.concatenate([[0], np.bincount(class_index, minlength=classes).cumsum()])
 
 
 def _by_falling_score(scores: NDArray[np.float64]) -> NDArray[np.int64]:
@@ -57,6 +61,24 @@ def _by_falling_score(scores: NDArray[np.float64]) -> NDArray[np.int64]:
     tie_group = np.zeros(len(order), np.int64)
     np.cumsum(ranked[1:] != ranked[:-1], out=tie_group[1:])
     return np.sort(tie_group << 32 | order) & 0xFFFFFFFF
+
+
+@compiled
+def _deal_by_class(
+    order: NDArray,
+    class_index: NDArray,
+    image_index: NDArray,
+    all_scores: NDArray,
+    next_slot: NDArray,
+    rows: NDArray,
+    images: NDArray,
+    scores: NDArray,
+) -> None:
+    """A counting sort that reads the columns once, where gathering class by class would miss the cache."""
+    for row in order:
+        slot = next_slot[class_index[row]]
+        next_slot[class_index[row]] += 1
+        rows[slot], images[slot], scores[slot] = row, image_index[row], all_scores[row]
 
 
 @compiled
