@@ -51,7 +51,8 @@ def _forward(
         # Before the pass without gradient: autocast would cache that pass's casts of the weights.
         losses = _losses(self, levels, Boxes.cat(anchors), gt_instances)
     with torch.no_grad():
-        return top_proposals(self, anchors, *self.rpn_head(levels), images.image_sizes), losses
+        logits, deltas = self.rpn_head(levels)
+        return top_proposals(self, anchors, logits, deltas, images.image_sizes), losses
 
 
 def _sample_anchors(rpn: RPN, anchors: Boxes, truth: Instances) -> tuple[Tensor, Tensor, Tensor]:

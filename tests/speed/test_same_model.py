@@ -1,11 +1,18 @@
 import copy
+import os
+import sys
 
 import pytest
+import torch
 import torchvision
-from speed.tiny_models import CONFIGS, tiny_batch, tiny_model
+from detectron2.utils.events import EventStorage
+from speed.tiny_models import CONFIGS, tiny_batch, tiny_image, tiny_model
+from torch.nn.parallel import DistributedDataParallel
 
+from giou_rcnn import register
 from giou_rcnn.speed import accelerate
-from giou_rcnn.speed.audit import losses_and_gradients, relative_errors
+from giou_rcnn.speed.audit import losses_and_gradients, pinned_sampling, relative_errors
+from giou_rcnn.speed.precision import autocast
 
 
 @pytest.fixture(autouse=True)
@@ -30,3 +37,96 @@ def assert_same_step(stock, batch):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_losses_and_gradients_match_stock(name):
     assert_same_step(tiny_model(name), tiny_batch())
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {
+            "RPN.BBOX_REG_LOSS_TYPE": "giou",
+            "RPN.BBOX_REG_LOSS_WEIGHT": 2.0,
+            "PROPOSAL_GENERATOR.MIN_SIZE": 12,
+        },
+        {"RPN.BOUNDARY_THRESH": 0, "RPN.BATCH_SIZE_PER_IMAGE": 4096, "ROI_HEADS.BATCH_SIZE_PER_IMAGE": 64},
+        {"ROI_HEADS.IOU_THRESHOLDS": [0.1, 0.5], "ROI_HEADS.IOU_LABELS": [0, -1, 1]},
+        {"ROI_MASK_HEAD.CLS_AGNOSTIC_MASK": True, "RESNETS.STRIDE_IN_1X1": False, "RESNETS.NUM_GROUPS": 2},
+    ],
+    ids=["rpn_loss", "too_few_candidates", "ignored_proposals", "agnostic_resnext"],
+)
+def test_other_settings_match_stock(overrides):
+    assert_same_step(tiny_model("mask", **overrides), tiny_batch())
+
+
+def test_a_batch_without_objects_matches_stock():
+    assert_same_step(tiny_model("mask"), [tiny_image(67, 53, [])])
+
+
+def test_the_giou_head_matches_its_plain_self_and_logs_the_same():
+    register()
+    plain = tiny_model(
+        "mask", **{"ROI_HEADS.NAME": "GIoUROIHeads", "ROI_BOX_HEAD.BBOX_REG_LOSS_TYPE": "giou"}
+    )
+    assert_same_step(plain, tiny_batch())
+    logs, batch = [], tiny_batch()
+    for model in plain, accelerate(copy.deepcopy(plain)):
+        with EventStorage() as storage, pinned_sampling():
+            model(batch)
+        logs.append({name: value for name, (value, _) in storage.latest().items()})
+    assert logs[1] == pytest.approx(logs[0], abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["mask", "cascade", "c4"])
+def test_detections_match_stock(name):
+    stock = tiny_model(name).eval()
+    with torch.no_grad():
+        found = [
+            m.inference(tiny_batch(), do_postprocess=False) for m in (accelerate(copy.deepcopy(stock)), stock)
+        ]
+    for actual, expected in zip(*found, strict=True):
+        assert len(expected) > 0
+        torch.testing.assert_close(actual.pred_boxes.tensor, expected.pred_boxes.tensor)
+        for field in "scores", "pred_classes", "pred_masks":
+            torch.testing.assert_close(actual.get(field), expected.get(field), atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_under_autocast_every_parameter_has_its_gradient(dtype):
+    stock = tiny_model("mask", torch.float32)
+    batch = tiny_batch()[:1]
+    actual = losses_and_gradients(accelerate(copy.deepcopy(stock)), batch, dtype)
+    expected = losses_and_gradients(stock, batch)
+    assert actual.keys() == expected.keys()
+    assert all(value.dtype == torch.float32 and value.isfinite().all() for value in actual.values())
+    assert all(actual[name].any() for name, value in expected.items() if value.norm() > 1e-4)
+    # The RPN's samples do not depend on the network, so its part can be compared by value.
+    errors = relative_errors(actual, expected)
+    assert max(error for name, error in errors.items() if "rpn" in name) < 0.2
+
+
+def test_under_autocast_boxes_and_scores_are_fp32():
+    model = accelerate(tiny_model("mask", torch.float32)).eval()
+    with torch.no_grad(), autocast("cpu", torch.bfloat16):
+        (found,) = model.inference(tiny_batch()[:1], do_postprocess=False)
+    for values in found.pred_boxes.tensor, found.scores:
+        assert values.dtype == torch.float32
+        assert not torch.equal(values, values.bfloat16().float())
+    assert found.pred_masks.dtype == torch.float32
+
+
+def _two_steps_under_ddp(rank, folder):
+    torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    model = DistributedDataParallel(accelerate(tiny_model("mask")), broadcast_buffers=False)
+    for _ in range(2):  # the second fails if the first left a parameter without gradient
+        result = losses_and_gradients(model, [tiny_batch()[rank]])
+    torch.save(result, f"{folder}/{rank}.pt")
+    torch.distributed.destroy_process_group()
+
+
+def test_two_processes_average_stock_gradients_when_one_has_no_objects(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    torch.multiprocessing.spawn(_two_steps_under_ddp, (tmp_path,), nprocs=2)
+    first, second = (losses_and_gradients(tiny_model("mask"), [image]) for image in tiny_batch()[:2])
+    mean = {f"module.{name}": (first[name] + second[name]) / 2 for name in first if "." in name}
+    for rank in range(2):
+        assert max(relative_errors(torch.load(tmp_path / f"{rank}.pt"), mean).values()) < 1e-5

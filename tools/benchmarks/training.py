@@ -95,9 +95,7 @@ def _check_equality(args: argparse.Namespace) -> None:
     actual = losses_and_gradients(accelerate(copy.deepcopy(stock)), batch)
     errors = relative_errors(actual, losses_and_gradients(stock, batch))
     worst = max(errors, key=errors.__getitem__)
-    print(
-        f"\nLargest relative error among {len(errors)} losses and gradients, float64: {errors[worst]:.1e} ({worst})"
-    )
+    print(f"\nLargest float64 error in {len(errors)} losses and gradients: {errors[worst]:.1e} ({worst})")
     if not all(error < EQUALITY_TOLERANCE for error in errors.values()):
         raise SystemExit("The accelerated model differs from stock.")
 

@@ -1,0 +1,115 @@
+import copy
+import io
+
+import pytest
+import torch
+from detectron2 import solver
+from detectron2.layers import Conv2d
+from detectron2.modeling.poolers import ROIPooler
+from detectron2.utils.events import EventStorage
+from speed.tiny_models import tiny_batch, tiny_config, tiny_model
+
+from giou_rcnn import register
+from giou_rcnn.errors import UserError
+from giou_rcnn.speed import accelerate, build_optimizer, precision
+from giou_rcnn.speed.audit import count_syncs, losses_and_gradients
+
+
+class UnreadStorage(EventStorage):
+    """Leaves values on the device, as the trainer's storage does."""
+
+    def put_scalar(self, name, value, **_):
+        pass
+
+
+def seeded_step(model):
+    torch.manual_seed(3)
+    model.zero_grad()
+    with UnreadStorage():
+        sum(model(tiny_batch()[::2]).values()).backward()
+    return [parameter.grad for parameter in model.parameters() if parameter.requires_grad]
+
+
+def test_weights_may_load_after_a_step_into_a_copy_accelerated_twice():
+    stock, first = tiny_model("mask", torch.float32), accelerate(tiny_model("mask", torch.float32))
+    for value in first.state_dict().values():
+        value.mul_(0.5)
+    seeded_step(first)
+    second = accelerate(copy.deepcopy(first))
+    assert list(second.state_dict()) == list(stock.state_dict())
+    second.load_state_dict(stock.state_dict())
+    torch.testing.assert_close(seeded_step(second), seeded_step(accelerate(stock)), atol=0, rtol=0)
+
+
+def test_a_pickled_module_stays_accelerated_on_its_own_weights():
+    stream = io.BytesIO()
+    torch.save(accelerate(Conv2d(2, 2, 1, bias=False)), stream)
+    conv = torch.load(io.BytesIO(stream.getvalue()), weights_only=False)
+    conv.weight.data.zero_()
+    y = conv(torch.ones(1, 2, 3, 3))
+    assert y.is_contiguous(memory_format=torch.channels_last)
+    assert not y.any()
+
+
+def test_modules_with_behaviour_of_their_own_are_left_alone():
+    class Doubling(Conv2d):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    for module in Doubling(1, 1, 1), ROIPooler(7, [1 / 4], 0, "ROIPool"):
+        assert "forward" not in vars(accelerate(module))
+    rpn = accelerate(tiny_model("faster", **{"RPN.CONV_DIMS": [-1, -1]})).proposal_generator
+    assert "forward" not in vars(rpn)
+
+
+def test_a_diverged_rpn_raises_as_in_stock():
+    model = accelerate(tiny_model("faster", torch.float32))
+    model.proposal_generator.rpn_head.anchor_deltas.bias.data.fill_(torch.nan)
+    with pytest.raises(FloatingPointError, match="diverged"):
+        seeded_step(model)
+
+
+@pytest.mark.parametrize("name", ["faster", "mask"])
+def test_a_step_has_at_most_a_fifth_of_stocks_syncs(name):
+    register()
+    giou, totals = {"ROI_BOX_HEAD.BBOX_REG_LOSS_TYPE": "giou"}, []
+    ours = accelerate(tiny_model(name, torch.float32, **giou, **{"ROI_HEADS.NAME": "GIoUROIHeads"}))
+    for model in tiny_model(name, torch.float32, **giou), ours:
+        with count_syncs() as counts:
+            seeded_step(model)
+        totals.append(counts.total())
+    assert 0 < totals[1] <= totals[0] / 5, counts
+
+
+def test_the_optimizer_makes_stocks_updates():
+    cfg = tiny_config("faster")
+    cfg.merge_from_list(["SOLVER.CLIP_GRADIENTS.ENABLED", True, "SOLVER.CLIP_GRADIENTS.CLIP_VALUE", 0.01])
+    cfg.merge_from_list(["SOLVER.BIAS_LR_FACTOR", 2.0, "SOLVER.WEIGHT_DECAY", 0.1])
+    models = accelerate(tiny_model("faster")), accelerate(tiny_model("faster"))
+    for model, build in zip(models, (build_optimizer, solver.build_optimizer), strict=True):
+        optimizer = build(cfg, model)
+        for _ in range(2):
+            losses_and_gradients(model, tiny_batch()[:1])
+            optimizer.step()
+    torch.testing.assert_close(models[0].state_dict(), models[1].state_dict())
+
+
+@pytest.mark.parametrize(
+    "name, device, amp, native_bf16, expected",
+    [
+        ("auto", "cpu", False, False, torch.float32),
+        ("auto", "cpu", False, True, torch.bfloat16),
+        ("auto", "cuda", False, False, torch.float32),
+        ("auto", "cuda", True, True, torch.float16),
+        ("fp32", "cuda", True, True, torch.float32),
+        ("bf16", "cpu", False, False, torch.bfloat16),
+    ],
+)
+def test_precision_follows_the_name_then_the_hardware(monkeypatch, name, device, amp, native_bf16, expected):
+    monkeypatch.setattr(precision, "has_native_bf16", lambda _: native_bf16)
+    assert precision.resolve_precision(name, device, amp) == expected
+
+
+def test_an_unknown_precision_is_refused():
+    with pytest.raises(UserError, match="auto, fp32, bf16, fp16"):
+        precision.resolve_precision("half", "cpu")
