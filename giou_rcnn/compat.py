@@ -7,7 +7,7 @@ import numpy as np
 
 
 def install() -> None:
-    warnings.filterwarnings("ignore", message="pkg_resources is deprecated")
+    warnings.filterwarnings("ignore", message="pkg_resources is deprecated|torch.meshgrid: in an upcoming")
 
     from detectron2.data.datasets import pascal_voc
     from detectron2.utils.file_io import PathManager

@@ -106,6 +106,12 @@ def _runs(counts: str) -> list[int]:
     return runs
 
 
+def encode_mask(pixels: NDArray[Any]) -> dict[str, Any]:
+    """A (height, width) mask as a compressed RLE that JSON can hold."""
+    encoded = coco_mask.encode(np.asfortranarray(pixels, bool).view(np.uint8))
+    return {"size": encoded["size"], "counts": encoded["counts"].decode()}
+
+
 def mask_box(mask: Any) -> NDArray[np.float64]:
     """The (x, y, width, height) around a mask."""
     if isinstance(mask, dict):

@@ -7,11 +7,11 @@ from typing import Any
 
 import msgspec
 import numpy as np
-from pycocotools import mask as coco_mask
 
 from giou_rcnn.data import coco
 from giou_rcnn.data.checks import checked
 from giou_rcnn.data.dataset import Dataset, Id
+from giou_rcnn.data.masks import encode_mask
 from giou_rcnn.errors import UserError
 
 _XYXY, _XYWH = 0, 1  # BoxMode.XYXY_ABS and XYWH_ABS
@@ -56,7 +56,7 @@ def _as_coco(annotation: Mapping[str, Any], number: int, image_id: Any) -> dict[
         box[2:] = box[2] - box[0], box[3] - box[1]
     mask = annotation.get("segmentation")
     if isinstance(mask, np.ndarray) and mask.ndim == 2:
-        mask = coco_mask.encode(np.asfortranarray(mask != 0, dtype=np.uint8))
+        mask = encode_mask(mask)
     if isinstance(mask, Mapping) and isinstance(mask["counts"], bytes):
         mask = {**mask, "counts": mask["counts"].decode()}
     return {

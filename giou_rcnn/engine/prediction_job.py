@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import numpy as np
-from pycocotools import mask as rle
 from tqdm import tqdm
 
+from giou_rcnn.data.masks import encode_mask, mask_area
 from giou_rcnn.engine.prediction_folder import DETECTIONS, ImageFile
 from giou_rcnn.engine.predictor import Prediction, Predictor
 from giou_rcnn.engine.threads import map_ahead
@@ -42,9 +41,8 @@ def predict_files(
         image["height"], image["width"] = prediction.image.shape[:2]
         if draw:
             (output / file.drawing).parent.mkdir(parents=True, exist_ok=True)
-            prediction.draw().save(
-                output / file.drawing, quality=92, subsampling=0
-            )  # keeps thin lines' colour
+            # Without subsampling, thin lines keep their colour.
+            prediction.draw().save(output / file.drawing, quality=92, subsampling=0)
             image["drawing"] = _as_text(file.drawing)
         return image, _annotations(prediction)
 
@@ -84,9 +82,8 @@ def _annotations(prediction: Prediction) -> list[Record]:
             "iscrowd": 0,
         }
         if prediction.masks is not None:
-            mask = rle.encode(np.asfortranarray(prediction.masks[row], np.uint8))
-            annotation["area"] = int(rle.area(mask))
-            annotation["segmentation"] = mask | {"counts": mask["counts"].decode()}
+            mask = encode_mask(prediction.masks[row])
+            annotation.update(area=mask_area(mask), segmentation=mask)
         annotations.append(annotation)
     return annotations
 
