@@ -8,10 +8,10 @@ from detectron2.evaluation import DatasetEvaluator
 from detectron2.structures import Instances
 from detectron2.utils import comm
 from numpy.typing import NDArray
-from pycocotools import mask as rle
 
 from giou_rcnn.data.dataset import Dataset
 from giou_rcnn.data.detections import write_coco_results, write_comp4
+from giou_rcnn.data.masks import encode_mask
 from giou_rcnn.errors import UserError
 from giou_rcnn.metrics import Detections, evaluate
 from giou_rcnn.metrics.arrays import corners_to_boxes
@@ -89,8 +89,7 @@ class GIoUEvaluator(DatasetEvaluator):
 def _to_arrays(instances: Instances) -> _Prediction:
     masks = None
     if instances.has("pred_masks"):
-        masks = [rle.encode(np.asfortranarray(mask, np.uint8)) for mask in instances.pred_masks.numpy()]
-        masks = [{"size": mask["size"], "counts": mask["counts"].decode()} for mask in masks]
+        masks = [encode_mask(mask) for mask in instances.pred_masks.numpy()]
     return _Prediction(
         instances.pred_classes.numpy().astype(np.int64),
         instances.scores.detach().double().numpy().copy(),

@@ -23,7 +23,7 @@ def format_results(results: Mapping[str, Any], per_class: bool = True) -> str:
         if per_class or not name.startswith("AP-"):
             rows.append([name, *(_percent(results[table][name]) for table in tables)])
 
-    lines = [*_describe_protocol(results["protocol"]), *_align(rows, "<" + ">" * len(tables))]
+    lines = [*_describe_protocol(results["protocol"]), *align_columns(rows, "<" + ">" * len(tables))]
     if any("-" in row[1:] for row in rows):
         lines.append("-: no objects of this size or class; left out of the means.")
     if "bbox_giou_paper" in tables:
@@ -50,7 +50,7 @@ def format_differences(differences: Sequence[Difference], protocol: Mapping[str,
                     winner if found.distinguishable else "cannot be told from zero",
                 ]
             )
-        lines += ["", f"A: {baseline}", f"B: {run}", *_align(rows, "<>>>><")]
+        lines += ["", f"A: {baseline}", f"B: {run}", *align_columns(rows, "<>>>><")]
     lines += ["", "The intervals cover the choice of test images, not the training seed."]
     if len({found.run for found in differences}) > 1:
         lines.append("Each holds on its own: among many, about 1 in 20 excludes zero by chance.")
@@ -70,7 +70,7 @@ def _percent(value: float | None) -> str:
     return "-" if value is None or math.isnan(value) else f"{value:.2f}"
 
 
-def _align(rows: list[list[str]], sides: str) -> list[str]:
+def align_columns(rows: list[list[str]], sides: str) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
         "   ".join(

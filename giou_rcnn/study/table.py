@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from giou_rcnn.metrics.tables import TABLE_TITLES, _align
+from giou_rcnn.metrics.tables import TABLE_TITLES, align_columns
 from giou_rcnn.study.findings import Findings
 from giou_rcnn.study.intervals import Interval
 from giou_rcnn.study.scores import HEADLINE, Measure, Scores
@@ -75,4 +75,4 @@ def _format_table(scores: Scores) -> list[str]:
             rows.append(["  relative improvement", *(cell.relative or "-" for cell in cells)])
             rows.append(["  difference", *(cell.difference for cell in cells)])
             rows.append(["  95% interval", *(cell.ends for cell in cells)])
-    return _align(rows, "<" + ">" * len(columns))
+    return align_columns(rows, "<" + ">" * len(columns))
