@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest import mock
 
@@ -11,6 +11,7 @@ from detectron2.utils.events import EventStorage
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torchvision.ops import batched_nms
 
 from giou_rcnn.speed.precision import autocast
 
@@ -26,12 +27,20 @@ def pinned_sampling() -> Iterator[None]:
         yield
 
 
+def float64_nms() -> AbstractContextManager[Any]:
+    """Stock hands NMS fp32 boxes with the model's own scores, which torchvision refuses in float64."""
+    return mock.patch(
+        "torchvision.ops.boxes.batched_nms",
+        lambda boxes, scores, *rest: batched_nms(boxes, scores.float(), *rest),
+    )
+
+
 def losses_and_gradients(
     model: nn.Module, batch: list[dict[str, Any]], dtype: torch.dtype = torch.float32
 ) -> dict[str, Tensor]:
     """One training step with pinned sampling: each loss, and each gradient under its parameter's name."""
     model.train().zero_grad()
-    with EventStorage(), pinned_sampling(), autocast(next(model.parameters()).device, dtype):
+    with EventStorage(), pinned_sampling(), float64_nms(), autocast(next(model.parameters()).device, dtype):
         losses = model(batch)
     sum(losses.values()).backward()
     gradients = {name: value.grad for name, value in model.named_parameters() if value.grad is not None}

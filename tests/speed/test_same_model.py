@@ -4,24 +4,14 @@ import sys
 
 import pytest
 import torch
-import torchvision
 from detectron2.utils.events import EventStorage
 from speed.tiny_models import CONFIGS, tiny_batch, tiny_image, tiny_model
 from torch.nn.parallel import DistributedDataParallel
 
 from giou_rcnn import register
 from giou_rcnn.speed import accelerate
-from giou_rcnn.speed.audit import losses_and_gradients, pinned_sampling, relative_errors
+from giou_rcnn.speed.audit import float64_nms, losses_and_gradients, pinned_sampling, relative_errors
 from giou_rcnn.speed.precision import autocast
-
-
-@pytest.fixture(autouse=True)
-def nms_of_float64_scores(monkeypatch):
-    """Stock hands NMS fp32 boxes with the model's own scores, which torchvision refuses in float64."""
-    nms = torchvision.ops.boxes.batched_nms
-    monkeypatch.setattr(
-        torchvision.ops.boxes, "batched_nms", lambda boxes, scores, *rest: nms(boxes, scores.float(), *rest)
-    )
 
 
 def assert_same_step(stock, batch):
@@ -69,7 +59,7 @@ def test_the_giou_head_matches_its_plain_self_and_logs_the_same():
     assert_same_step(plain, tiny_batch())
     logs, batch = [], tiny_batch()
     for model in plain, accelerate(copy.deepcopy(plain)):
-        with EventStorage() as storage, pinned_sampling():
+        with EventStorage() as storage, pinned_sampling(), float64_nms():
             model(batch)
         logs.append({name: value for name, (value, _) in storage.latest().items()})
     assert logs[1] == pytest.approx(logs[0], abs=1e-5)
@@ -78,7 +68,7 @@ def test_the_giou_head_matches_its_plain_self_and_logs_the_same():
 @pytest.mark.parametrize("name", ["mask", "cascade", "c4"])
 def test_detections_match_stock(name):
     stock = tiny_model(name).eval()
-    with torch.no_grad():
+    with torch.no_grad(), float64_nms():
         found = [
             m.inference(tiny_batch(), do_postprocess=False) for m in (accelerate(copy.deepcopy(stock)), stock)
         ]

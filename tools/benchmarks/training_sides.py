@@ -5,6 +5,7 @@ They cannot share one: giou_rcnn tunes the whole process's allocator, and peak m
 
 import dataclasses
 import itertools
+import logging
 import multiprocessing
 import sys
 import time
@@ -21,6 +22,7 @@ from detectron2.data import DatasetCatalog, build_detection_train_loader, get_de
 from detectron2.data.datasets import load_coco_json
 from detectron2.data.detection_utils import read_image
 from detectron2.engine import DefaultPredictor, DefaultTrainer
+from detectron2.modeling import GeneralizedRCNN
 from detectron2.utils.env import seed_all_rng
 from detectron2.utils.events import EventStorage
 
@@ -149,6 +151,7 @@ _steps: Steps  # of the side that this process runs
 def _start(side: Callable[..., Steps], cfg: CfgNode, *args: Any) -> None:
     global _steps
     register()
+    logging.disable(logging.WARNING)
     _steps = side(cfg, *args)
     next(_steps)
 
@@ -163,7 +166,11 @@ def _advance(steps: int) -> float:
 
 
 def _syncs() -> int:
-    with count_syncs() as counts:
+    def forget_the_loader(module: torch.nn.Module, _: Any) -> None:
+        if isinstance(module, GeneralizedRCNN):  # the batch was made on the host, where nothing waits
+            counts.clear()
+
+    with count_syncs() as counts, torch.nn.modules.module.register_module_forward_pre_hook(forget_the_loader):
         next(_steps)
     return counts.total()
 
