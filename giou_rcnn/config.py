@@ -10,6 +10,7 @@ import torch
 import yaml
 from detectron2.config import CfgNode, get_cfg
 
+from giou_rcnn import hub
 from giou_rcnn.errors import UserError
 from giou_rcnn.model_zoo import find_config
 from giou_rcnn.registration import register
@@ -25,7 +26,8 @@ def add_giou_config(cfg: CfgNode) -> None:
     cfg.GIOU.ACCELERATE = True
     cfg.GIOU.PRECISION = "auto"  # or fp32, bf16, fp16
     cfg.GIOU.ACCUMULATION_STEPS = 1  # passes that each process splits its share of a batch into
-    cfg.GIOU.IMAGES = ""  # where the images are, if not in a usual place
+    cfg.GIOU.IMAGES = ""  # where the training images are, if not in a usual place
+    cfg.GIOU.VAL_IMAGES = ""
     cfg.GIOU.CLASS_NAMES = []  # filled in from the data
 
 
@@ -133,5 +135,4 @@ def settle(cfg: CfgNode) -> None:
 
     head = cfg.MODEL.ROI_BOX_HEAD
     head.BBOX_REG_LOSS_WEIGHT = box_loss_weight(head.BBOX_REG_LOSS_TYPE, head.BBOX_REG_LOSS_WEIGHT)
-    cfg.freeze()  # brings the input settings of hf:// weights
-    cfg.defrost()
+    hub.meet_settings(cfg)

@@ -11,6 +11,8 @@ import msgspec
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder")
     path.parent.mkdir(parents=True, exist_ok=True)
     # A fixed name, so that the next attempt reclaims what a killed one left.
     partial = path.with_name(f".{path.name}.partial")

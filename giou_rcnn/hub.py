@@ -1,5 +1,6 @@
 """`hf://owner/name` weights: torchvision-style ResNets from the Hugging Face Hub."""
 
+import copy
 import functools
 import json
 import pickle
@@ -33,6 +34,12 @@ def unmet_settings(cfg: Any) -> dict[str, Any]:
         for key, needed in NEEDED_SETTINGS.items()
         if functools.reduce(getattr, key.split("."), cfg) != needed
     }
+
+
+def meet_settings(cfg: Any) -> None:
+    if unmet := unmet_settings(cfg):
+        cfg.defrost()
+        cfg.merge_from_list([part for setting in copy.deepcopy(unmet).items() for part in setting])
 
 
 def _detectron2_name(name: str) -> str:
@@ -98,9 +105,7 @@ def install() -> None:
 
     # Freezing is the one point at which anyone's training script has its final MODEL.WEIGHTS.
     def freeze(cfg: CfgNode) -> None:
-        if unmet := unmet_settings(cfg):
-            cfg.defrost()
-            cfg.merge_from_list([part for setting in unmet.items() for part in setting])
+        meet_settings(cfg)
         super(CfgNode, cfg).freeze()
 
     CfgNode.freeze = freeze

@@ -3,7 +3,9 @@
 import difflib
 import functools
 from pathlib import Path
+from typing import Any
 
+from giou_rcnn import hub
 from giou_rcnn.errors import UserError
 
 PREFIX = "GIoU/"
@@ -27,15 +29,23 @@ def find_config(name: str) -> Path:
 
 
 def install() -> None:
-    """The zoo has no registry, but `get` and `get_config` both go through `get_config_file`."""
+    """The zoo has no registry, but its functions call each other through their module."""
     from detectron2 import model_zoo
 
-    stock = model_zoo.get_config_file
-    if hasattr(stock, "__wrapped__"):
+    stock_file, stock_config = model_zoo.get_config_file, model_zoo.get_config
+    if hasattr(stock_file, "__wrapped__"):
         return
 
-    @functools.wraps(stock)
+    @functools.wraps(stock_file)
     def get_config_file(config_path: str) -> str:
-        return str(find_config(config_path)) if config_path.startswith(PREFIX) else stock(config_path)
+        return str(find_config(config_path)) if config_path.startswith(PREFIX) else stock_file(config_path)
 
-    model_zoo.get_config_file = model_zoo.model_zoo.get_config_file = get_config_file
+    @functools.wraps(stock_config)
+    def get_config(config_path: str, trained: bool = False) -> Any:
+        cfg = stock_config(config_path, trained)
+        if config_path.startswith(PREFIX):
+            hub.meet_settings(cfg)
+        return cfg
+
+    for module in (model_zoo, model_zoo.model_zoo):
+        module.get_config_file, module.get_config = get_config_file, get_config

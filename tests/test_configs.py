@@ -83,7 +83,16 @@ def test_hub_weights_bring_their_input_settings_to_any_config():
         assert (cfg.INPUT.FORMAT, cfg.MODEL.RESNETS.STRIDE_IN_1X1) == ("RGB", False)
         assert pytest.approx([255 * 0.485, 255 * 0.456, 255 * 0.406]) == cfg.MODEL.PIXEL_MEAN
         assert pytest.approx([255 * 0.229, 255 * 0.224, 255 * 0.225]) == cfg.MODEL.PIXEL_STD
-    assert load_config(COCO_GIOU).INPUT.FORMAT == "BGR"
+    assert model_zoo.get_config(FASTER).INPUT.FORMAT == "RGB"
+
+
+def test_detectron2s_weights_keep_theirs_on_any_config():
+    cfg = load_config(FASTER, ["MODEL.WEIGHTS", "detectron2://ImageNetPretrained/MSRA/R-50.pkl"])
+    assert (cfg.INPUT.FORMAT, cfg.MODEL.PIXEL_STD, cfg.MODEL.RESNETS.STRIDE_IN_1X1) == (
+        "BGR",
+        [1, 1, 1],
+        True,
+    )
 
 
 def test_overrides_are_read_as_their_settings_type():

@@ -1,5 +1,6 @@
 """The real architecture, narrow enough to train in milliseconds a step."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -89,3 +90,21 @@ def weights_of(path):
 
 def assert_same_weights(first, second, atol=0.0):
     torch.testing.assert_close(weights_of(first), weights_of(second), rtol=0, atol=atol)
+
+
+def results_of(folder):
+    return json.loads((folder / "results.json").read_text())
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
+def edited(labels, path, edit):
+    """A changed copy of a COCO file, whose images stay where they are."""
+    content = json.loads(labels.read_text())
+    for image in content["images"]:
+        image["file_name"] = str(labels.parent / image["file_name"])
+    edit(content)
+    path.write_text(json.dumps(content))
+    return path

@@ -1,18 +1,12 @@
 # Your own data on one GPU: pass --train and --val. The paper's learning rate, scaled to a batch of 4.
 _BASE_: ../Base-RCNN-FPN.yaml
 MODEL:
-  WEIGHTS: hf://timm/resnet50.tv_in1k
-  PIXEL_MEAN: [123.675, 116.28, 103.53]
-  PIXEL_STD: [58.395, 57.12, 57.375]
-  RESNETS:
-    STRIDE_IN_1X1: false
+  WEIGHTS: hf://timm/resnet50.tv_in1k  # brings its own input format, mean, std and stride
   ROI_BOX_HEAD:
     BBOX_REG_LOSS_TYPE: giou
     POOLER_SAMPLING_RATIO: 2
   ROI_MASK_HEAD:
     POOLER_SAMPLING_RATIO: 2
-INPUT:
-  FORMAT: RGB
 DATASETS:
   TRAIN: []
   TEST: []

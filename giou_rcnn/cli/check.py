@@ -30,6 +30,8 @@ def run(args: argparse.Namespace) -> None:
         raise UserError("--samples must be 1 or more.")
     dataset = read_dataset(args.path, args.images, check_images=not args.labels_only)
     print(*_overview(dataset), sep="\n")
+    if not args.labels_only:
+        print(f"  folder   {dataset.image_folder}")
     if dataset.labelled:
         print("", *_class_table(dataset), sep="\n")
     print("\nProblems:" if dataset.problems else "\nNo problems found.")

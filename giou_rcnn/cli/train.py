@@ -20,6 +20,7 @@ def add_training_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--train", metavar="PATH", help=f"labels to train on: {labels}")
     parser.add_argument("--val", metavar="PATH", help="labels to score on")
     parser.add_argument("--images", metavar="DIR", help="where the images are, if not in a usual place")
+    parser.add_argument("--val-images", metavar="DIR", help="where --val's are, if not in --images")
     parser.add_argument("opts", nargs="*", metavar="KEY VALUE", help="config overrides")
 
 
@@ -46,6 +47,8 @@ def overrides_of(args: argparse.Namespace) -> dict[str, Any]:
         overrides["DATASETS.TEST"] = (args.val,)
     if args.images:
         overrides["GIOU.IMAGES"] = args.images
+    if args.val_images or args.images:
+        overrides["GIOU.VAL_IMAGES"] = args.val_images or args.images
     return overrides | parse_overrides(args.opts)
 
 

@@ -1,5 +1,6 @@
 """The checked data set that training and evaluation share."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -66,6 +67,11 @@ class Dataset:
         """Detectron2's INPUT.MASK_FORMAT for the trainable objects. "bitmask" takes polygons too."""
         kinds = self.mask_kinds[self.trainable]
         return "bitmask" if RLE in kinds else "polygon" if POLYGONS in kinds else None
+
+    @property
+    def image_folder(self) -> str:
+        """The folder that holds all the images, once they have been found."""
+        return os.path.commonpath({file.rpartition("/")[0] or "/" for file in self.image_files})
 
     def object_slice(self, image: int) -> slice:
         """The rows of the object columns that belong to the image at this index."""

@@ -196,6 +196,9 @@ def _read_comp4(folder: Path, dataset: Dataset) -> Detections:
             )
     if not files:
         raise UserError("no comp4_det_test_CLASS.txt here for any class; the ground truth comes first")
+    labelled = [dataset.class_names[index] for index in np.unique(dataset.class_index)]
+    if missing := [name for name in labelled if name not in files]:
+        raise UserError(f"no file for {first_few(missing)}; a class without detections needs an empty file")
 
     image_ids, class_index, numbers = [], [], []
     for name, file in files.items():

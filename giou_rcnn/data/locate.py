@@ -36,7 +36,8 @@ def usual_folders(labels_folder: Path, splits: Iterable[str]) -> list[Path]:
     for base in (here, *here.parents[:2]):
         shared = [base, *(subfolder(base, name) for name in _IMAGE_FOLDERS)]
         folders += [folder / split for split in splits for folder in shared]
-        folders += [base / split / "images" for split in splits] + shared
+        own = ("{}/images", "{}_images", "images_{}")
+        folders += [base / pattern.format(split) for split in splits for pattern in own] + shared
     return [folder for folder in dict.fromkeys(folders) if folder.is_dir()]
 
 

@@ -29,7 +29,7 @@ class PackedMasks(Sequence[Any]):
 
     def __init__(self, texts: Sequence[Text], kinds: NDArray[np.int8]) -> None:
         self.kinds = kinds
-        self._buffer = b"".join(texts)
+        self.buffer = b"".join(texts)
         self._offsets = np.cumsum([0, *map(len, texts)])
 
     def __len__(self) -> int:
@@ -39,7 +39,7 @@ class PackedMasks(Sequence[Any]):
         row = range(len(self))[index]
         if isinstance(row, range):
             return [self[each] for each in row]
-        return msgspec.json.decode(self._buffer[self._offsets[row] : self._offsets[row + 1]])
+        return msgspec.json.decode(self.buffer[self._offsets[row] : self._offsets[row + 1]])
 
 
 def kind_of(mask: Any) -> int:

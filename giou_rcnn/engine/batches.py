@@ -1,6 +1,7 @@
 """Which images make each batch. A training batch is a function of the seed and the iteration alone."""
 
 import itertools
+import logging
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,6 +12,8 @@ from numpy.typing import NDArray
 from giou_rcnn.data import Dataset
 from giou_rcnn.engine.samples import Sample, SampleMaker, usable_objects
 from giou_rcnn.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 EVALUATION_BATCH = 4
 
@@ -63,6 +66,10 @@ class TrainingBatches:
         if cfg.DATALOADER.SAMPLER_TRAIN == "RepeatFactorTrainingSampler":
             repeats = _repeat_factors(datasets, cfg.DATALOADER.REPEAT_THRESHOLD)
         kept = has_objects | (not cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS)
+        if left_out := len(kept) - kept.sum():
+            logger.info(
+                "%d images without objects are left out (DATALOADER.FILTER_EMPTY_ANNOTATIONS)", left_out
+            )
         sizes = np.concatenate([dataset.image_sizes for dataset in datasets])[kept]
         self._images = np.array(images)[kept]
         self._repeats_so_far = repeats[kept].cumsum()

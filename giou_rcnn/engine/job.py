@@ -15,7 +15,7 @@ from detectron2.utils import comm
 from detectron2.utils.env import seed_all_rng
 
 from giou_rcnn import speed
-from giou_rcnn.config import apply_settings, default_config, read_config, settle
+from giou_rcnn.config import apply_settings, default_config, flatten, read_config, settle
 from giou_rcnn.engine import settings
 from giou_rcnn.engine.batches import TrainingBatches
 from giou_rcnn.engine.catalog import is_registered
@@ -23,6 +23,7 @@ from giou_rcnn.engine.checkpoint import Checkpoint
 from giou_rcnn.engine.console import JobLog, job_log
 from giou_rcnn.engine.job_data import JobData, fit_config, read_job_data
 from giou_rcnn.engine.processes import on_main
+from giou_rcnn.engine.resuming import checkpoint_to_resume, reconcile
 from giou_rcnn.engine.run_folder import RunFolder, new_numbered_folder, read_trained
 from giou_rcnn.engine.stopping import on_stop_signal, stop_now
 from giou_rcnn.engine.trainer import Trainer, compute_dtype
@@ -34,6 +35,8 @@ from giou_rcnn.files import write_json
 from giou_rcnn.metrics import format_results
 
 logger = logging.getLogger(__name__)
+
+PATH_SETTINGS = ("GIOU.IMAGES", "GIOU.VAL_IMAGES", "MODEL.WEIGHTS")
 
 
 @dataclass(frozen=True)
@@ -51,9 +54,8 @@ class Job:
         for role in ("TRAIN", "TEST"):
             names = cfg.DATASETS[role]
             cfg.DATASETS[role] = tuple(n if is_registered(n) else str(Path(n).absolute()) for n in names)
-        for node, key in ((cfg.GIOU, "IMAGES"), (cfg.MODEL, "WEIGHTS")):
-            if node[key] and "://" not in node[key]:
-                node[key] = str(Path(node[key]).absolute())
+        paths = {key: value for key in PATH_SETTINGS if (value := flatten(cfg)[key]) and "://" not in value}
+        apply_settings(cfg, {key: str(Path(path).absolute()) for key, path in paths.items()})
         settle(cfg)
         settings.check_settings(cfg)
         return cfg
@@ -71,6 +73,8 @@ class Job:
                 "Only --resume and --eval-only can do without, given the OUTPUT_DIR of a run."
             )
         cfg.OUTPUT_DIR = output
+        if self.eval_only and "DATASETS.TEST" in self.overrides:
+            cfg.GIOU.VAL_IMAGES = ""  # that was the folder of other labels
         return cfg
 
     def __call__(self) -> Results:
@@ -83,7 +87,13 @@ class Job:
                 speed.tune_process()
             precision = str(compute_dtype(cfg)).removeprefix("torch.")
             logger.info("Device: %d x %s, %s", comm.get_world_size(), cfg.MODEL.DEVICE, precision)
-            folder, results = (self._score if self.eval_only else self._train)(cfg, log, held)
+            try:
+                folder, results = (self._score if self.eval_only else self._train)(cfg, log, held)
+            except torch.OutOfMemoryError as error:
+                raise UserError(
+                    "The GPU ran out of memory. Raise GIOU.ACCUMULATION_STEPS, which splits a batch and "
+                    "keeps its update, and add --resume. If evaluation failed, lower INPUT.MIN_SIZE_TEST."
+                ) from error
             if comm.is_main_process():
                 _report(folder, results)
             return in_stock_shape(results)
@@ -93,28 +103,26 @@ class Job:
             raise UserError("There is nothing to train on: pass --train with a COCO json or a VOC split file")
         folder = RunFolder(cfg.OUTPUT_DIR)
         on_main(lambda: held.enter_context(folder.locked()))
-        earlier, resumed = on_main(lambda: self._earlier_run(folder))
-        if cfg.SEED < 0:
-            cfg.SEED = earlier.SEED if earlier else on_main(lambda: secrets.randbelow(2**31))
-
+        resumed = on_main(lambda: checkpoint_to_resume(folder, self.resume))
         start = resumed or on_main(lambda: read_trained(cfg.MODEL.WEIGHTS) if cfg.MODEL.WEIGHTS else None)
         trained = start.config if start else None
+        if cfg.SEED < 0:
+            cfg.SEED = trained.SEED if resumed and trained else on_main(lambda: secrets.randbelow(2**31))
         if trained:
-            settings.take_input_settings(cfg, trained)
+            settings.take_input_settings(cfg, trained, self.overrides)
         known_classes = trained.GIOU.CLASS_NAMES if trained else []
         data = read_job_data(cfg, cfg.DATASETS.TRAIN, known_classes, may_change_classes=True)
-        self._fit(cfg, data)
+        self._fit(cfg, data, trained if resumed else None)
         if resumed:
-            _check_resumable(cfg, data, resumed)
-        if earlier:
-            settings.check_resume(cfg, earlier)
+            reconcile(cfg, data, resumed)
 
         seed_all_rng(cfg.SEED)
-        batches = TrainingBatches(cfg, data.train)
-        trainer = Trainer(cfg, make_model(cfg, start, fine_tune=not resumed), batches)
+        model = make_model(cfg, start, fine_tune=not resumed)
+        with settings.blaming_settings("set up training"):
+            trainer = Trainer(cfg, model, TrainingBatches(cfg, data.train))
         if resumed:
             trainer.restore(resumed)
-            logger.info("Resuming after step %d", resumed.steps)
+            logger.info("Resuming after step %d of %d", resumed.steps, cfg.SOLVER.MAX_ITER)
         del start, resumed
         head = cfg.MODEL.ROI_BOX_HEAD
         logger.info(
@@ -125,22 +133,6 @@ class Job:
         if trainer.steps < cfg.SOLVER.MAX_ITER:
             on_main(folder.reopen)
         return folder, TrainingRun(trainer, data, folder).run()
-
-    def _earlier_run(self, folder: RunFolder) -> tuple[CfgNode | None, Checkpoint | None]:
-        if not folder.is_used():
-            return None, None
-        if not self.resume:
-            raise UserError(
-                f"{folder.path} holds a run already. Add --resume to go on, or set another OUTPUT_DIR."
-            )
-        checkpoint = folder.latest_checkpoint()
-        earlier = checkpoint.config if checkpoint else folder.read_config()
-        if earlier is None or not (checkpoint or folder.metrics.exists() or not folder.results.exists()):
-            raise UserError(
-                f"{folder.path} does not hold a giou_rcnn training run, so it cannot be resumed. "
-                "Set another OUTPUT_DIR; any checkpoint can be its MODEL.WEIGHTS."
-            )
-        return earlier, checkpoint
 
     def _score(self, cfg: CfgNode, log: JobLog, held: ExitStack) -> tuple[RunFolder, dict[str, Results]]:
         if not cfg.DATASETS.TEST:
@@ -168,11 +160,14 @@ class Job:
         return folder, evaluate_all(cfg, model, data.test, folder.path)
 
     def _weights_to_score(self, cfg: CfgNode, run: RunFolder) -> Checkpoint:
-        """The run's own, unless the command names other weights than those the run started from."""
-        stored = run.read_config()
-        named = "MODEL.WEIGHTS" in self.overrides and not (
-            stored and stored.MODEL.WEIGHTS == cfg.MODEL.WEIGHTS
-        )
+        """The run's own, unless the command names others."""
+        named, stored = "MODEL.WEIGHTS" in self.overrides, run.read_config()
+        if named and self.config_file and stored and stored.MODEL.WEIGHTS == cfg.MODEL.WEIGHTS:
+            logger.warning(  # the training command, repeated with --eval-only
+                "MODEL.WEIGHTS is what this run began from, so its trained weights are scored. "
+                "To score those, set another OUTPUT_DIR."
+            )
+            named = False
         checkpoint = None if named else run.latest_checkpoint()
         if checkpoint is None and (not cfg.MODEL.WEIGHTS or (not named and run.metrics.exists())):
             raise UserError(
@@ -180,18 +175,10 @@ class Job:
             )
         return checkpoint or read_trained(cfg.MODEL.WEIGHTS)
 
-    def _fit(self, cfg: CfgNode, data: JobData) -> None:
-        fit_config(cfg, data, keep_detection_limit="TEST.DETECTIONS_PER_IMAGE" in self.overrides)
-
-
-def _check_resumable(cfg: CfgNode, data: JobData, checkpoint: Checkpoint) -> None:
-    if checkpoint.data_digest != data.digest():
-        raise UserError(
-            f"Cannot resume {cfg.OUTPUT_DIR}: the train or val labels are not those that it began with. "
-            f"Start a new run in another OUTPUT_DIR, with MODEL.WEIGHTS {checkpoint.source} if you like."
-        )
-    if checkpoint.steps > cfg.SOLVER.MAX_ITER:
-        raise UserError(f"{checkpoint.source} has taken {checkpoint.steps} steps, past SOLVER.MAX_ITER")
+    def _fit(self, cfg: CfgNode, data: JobData, resumed: CfgNode | None = None) -> None:
+        """Raise the detection limit to suit the data, unless the user has chosen one, now or before."""
+        kept = resumed is not None and resumed.TEST.DETECTIONS_PER_IMAGE == cfg.TEST.DETECTIONS_PER_IMAGE
+        fit_config(cfg, data, keep_detection_limit=kept or "TEST.DETECTIONS_PER_IMAGE" in self.overrides)
 
 
 def _open(folder: RunFolder, cfg: CfgNode, log: JobLog) -> None:

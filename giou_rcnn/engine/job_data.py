@@ -4,11 +4,13 @@ import hashlib
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from detectron2.config import CfgNode
 
 from giou_rcnn.data import Dataset
+from giou_rcnn.data.masks import PackedMasks
 from giou_rcnn.engine.catalog import load_dataset
 from giou_rcnn.engine.samples import usable_objects
 from giou_rcnn.errors import UserError
@@ -25,21 +27,56 @@ class JobData:
     train: list[Dataset]
     test: dict[str, Dataset]
 
+    @cached_property
     def digest(self) -> str:
         """Equal for the same labels, wherever they have been moved to."""
         digest = hashlib.sha256(repr((self.class_names, len(self.train))).encode())
-        for dataset in (*self.train, *self.test.values()):
-            for column in (dataset.image_sizes, dataset.image_index, dataset.class_index, dataset.boxes):
+        for d in (*self.train, *self.test.values()):
+            for column in (
+                d.image_sizes,
+                d.image_index,
+                d.class_index,
+                d.boxes,
+                d.areas,
+                d.crowd,
+                d.difficult,
+            ):
                 digest.update(column.tobytes())
+            if isinstance(d.masks, PackedMasks):
+                digest.update(d.masks.buffer.translate(None, b" \t\r\n"))  # however the file is indented
         return digest.hexdigest()
 
 
 def _read(role: str, name: str, images: str) -> Dataset:
     dataset = load_dataset(name, images)
-    logger.info("%s: %s, %d images, %d objects", role, name, len(dataset.image_ids), len(dataset.boxes))
+    counts = f"{len(dataset.boxes)} objects in {len(dataset.image_ids)} images"
+    logger.info("%s: %s, %s from %s", role, name, counts, dataset.image_folder)
     for problem in dataset.problems:
         logger.warning("%s", problem)
+    if not dataset.labelled:
+        logger.warning("%s has no labels, so it gets detections but no scores", name)
     return dataset
+
+
+def check_held_out(dataset: Dataset, train: Sequence[Dataset]) -> None:
+    """Splits often number their images alike, so labels can find another split's pictures."""
+    trained_on = {file: (source, index) for source in train for index, file in enumerate(source.image_files)}
+    shared = [(index, file) for index, file in enumerate(dataset.image_files) if file in trained_on]
+
+    def labelled_alike(index: int, file: str) -> bool:
+        source, row = trained_on[file]
+        ours, theirs = dataset.boxes[dataset.object_slice(index)], source.boxes[source.object_slice(row)]
+        return ours.shape == theirs.shape and np.allclose(np.sort(ours, 0), np.sort(theirs, 0), atol=2)
+
+    if dataset.labelled and 2 * sum(labelled_alike(*image) for image in shared) < len(shared):
+        raise UserError(
+            f"{dataset.source} and the training labels give different boxes to the same images, such as "
+            f"{shared[0][1]}. If its own images are in another folder, name that with --val-images."
+        )
+    if shared:
+        logger.warning(
+            "%d images of %s are trained on too, which flatters its scores", len(shared), dataset.source
+        )
 
 
 def read_job_data(
@@ -47,7 +84,9 @@ def read_job_data(
 ) -> JobData:
     """`known_classes` are a checkpoint's. Their order is kept where the data has the same ones."""
     train = [_read("Train", name, cfg.GIOU.IMAGES) for name in train_names]
-    test = {name: _read("Val", name, cfg.GIOU.IMAGES) for name in cfg.DATASETS.TEST}
+    test = {name: _read("Val", name, cfg.GIOU.VAL_IMAGES) for name in cfg.DATASETS.TEST}
+    for dataset in test.values():
+        check_held_out(dataset, train)
     names = list(dict.fromkeys(name for dataset in train or test.values() for name in dataset.class_names))
     if known_classes and (set(known_classes) == set(names) or not may_change_classes):
         names = list(known_classes)

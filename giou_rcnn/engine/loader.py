@@ -53,9 +53,9 @@ def load(batches: Any, keys: Sequence[int], workers: int) -> Iterator[Iterator[A
     if not workers:
         yield (batches[key] for key in keys)
         return
-    messages = iter(
-        DataLoader(_Packed(batches), None, sampler=keys, num_workers=workers, worker_init_fn=_start_worker)
-    )
+    # Forked workers share the data set and import nothing. A spawned rank would otherwise spawn its own.
+    options: dict[str, Any] = {"worker_init_fn": _start_worker, "multiprocessing_context": "fork"}
+    messages = iter(DataLoader(_Packed(batches), None, sampler=keys, num_workers=workers, **options))
     try:
         yield map(_unpack, messages)
     except RuntimeError as error:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from detectron2.modeling import detector_postprocess
+from detectron2.modeling import GeneralizedRCNN, detector_postprocess
 from detectron2.structures import Instances
 from numpy.typing import NDArray
 from PIL import Image
@@ -69,7 +69,7 @@ class Predictor:
         if self.cfg.GIOU.ACCELERATE:
             speed.tune_process()
         self.class_names: list[str] = self.cfg.GIOU.CLASS_NAMES
-        self.model = make_model(self.cfg, checkpoint).eval()
+        self.model: GeneralizedRCNN = make_model(self.cfg, checkpoint).eval()
         self._maker = SampleMaker(self.cfg, augment=False)
 
     def __str__(self) -> str:

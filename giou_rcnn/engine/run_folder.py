@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import yaml
 from detectron2.config import CfgNode
 
 from giou_rcnn.config import config_from_dump
@@ -15,6 +16,19 @@ from giou_rcnn.errors import UserError
 from giou_rcnn.files import atomic_write
 
 logger = logging.getLogger(__name__)
+
+
+# What a run writes when it ends. The last are the detections' folders of several val sets.
+_ENDING = ("results.json", "detections.json", "comp4", "val[0-9]*_*/")
+
+
+def read_whole(path: Path) -> Checkpoint | None:
+    """A checkpoint with its tensors left on disk, or None if it is absent or damaged."""
+    try:
+        return read_checkpoint(path, lazily=True) if path.exists() else None
+    except DamagedCheckpoint as error:
+        logger.warning("Passing over a checkpoint: %s", error)
+        return None
 
 
 class RunFolder:
@@ -37,8 +51,12 @@ class RunFolder:
         )
 
     def read_config(self) -> CfgNode | None:
-        text = self.config.read_text("utf-8-sig") if self.config.exists() else ""
-        return config_from_dump(text) if "\nGIOU:" in text else None
+        """None if there is none, or if it is not one of ours."""
+        text = self.config.read_text("utf-8-sig", "replace") if self.config.exists() else ""
+        try:
+            return config_from_dump(text) if "\nGIOU:" in text else None
+        except yaml.YAMLError as error:
+            raise UserError(f"{self.config} is damaged: {' '.join(str(error).split())}") from error
 
     def write_config(self, cfg: CfgNode) -> None:
         with atomic_write(self.config) as stream:
@@ -48,31 +66,25 @@ class RunFolder:
         """The whole checkpoint with the most steps behind it. There is no pointer file to go stale."""
         periodic = sorted(self.path.glob("model_[0-9]*.pth"), reverse=True)
         named = [path for path in (self.final, self.last) if path.exists()]
-        newest = [next(self._whole(periodic), None), *self._whole(named)]
-        found = [checkpoint for checkpoint in reversed(newest) if checkpoint]
-        if not found and (periodic or named):
+        newest = [*map(read_whole, named), next(filter(None, map(read_whole, periodic)), None)]
+        if found := [checkpoint for checkpoint in newest if checkpoint]:
+            return read_checkpoint(max(found, key=lambda checkpoint: checkpoint.steps).source)
+        if periodic or named:
             raise UserError(f"Every checkpoint in {self.path} is damaged")
-        return read_checkpoint(max(found, key=lambda checkpoint: checkpoint.steps).source) if found else None
-
-    @staticmethod
-    def _whole(paths: list[Path]) -> Iterator[Checkpoint]:
-        for path in paths:
-            try:
-                yield read_checkpoint(path, lazily=True)
-            except DamagedCheckpoint as error:
-                logger.warning("Passing over a checkpoint: %s", error)
+        return None
 
     def reopen(self) -> None:
         """Before a finished run trains on, set its ending aside, so that it cannot pass for the new one's."""
-        if not self.final.exists():
-            return
-        steps = read_checkpoint(self.final, lazily=True).steps
-        archive = self.path / f"ended_at_{steps}"
-        archive.mkdir(exist_ok=True)
-        for path in (self.results, *self.path.glob("detections*"), *self.path.glob("comp4*")):
-            if path.exists():
+        ending = [path for name in _ENDING for path in self.path.glob(name)]
+        final = read_whole(self.final)
+        if final is None and self.final.exists():
+            ending.append(self.final)
+        if ending:
+            archive = new_numbered_folder(self.path, "earlier_end")
+            for path in ending:
                 path.replace(archive / path.name)
-        self.final.replace(self.periodic(steps))
+        if final:
+            self.final.replace(self.periodic(final.steps))
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -85,6 +97,10 @@ class RunFolder:
                 raise UserError(
                     f"Another job is running in {self.path}. Choose another OUTPUT_DIR."
                 ) from error
+            except OSError as error:  # some network file systems have no locks
+                logger.warning(
+                    "Cannot lock %s (%s): take care to start no second job there", self.path, error
+                )
             yield
 
 

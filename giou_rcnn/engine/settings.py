@@ -1,8 +1,9 @@
 """Which settings the launcher accepts, takes from a checkpoint, and lets change on resume."""
 
-import logging
 import math
-from collections.abc import Mapping
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,8 +13,6 @@ from giou_rcnn import hub
 from giou_rcnn.config import LOSS, apply_settings, flatten
 from giou_rcnn.errors import UserError
 
-logger = logging.getLogger(__name__)
-
 # Anything else here would be ignored without a word.
 _SUPPORTED: dict[str, list[Any]] = {
     "MODEL.META_ARCHITECTURE": ["GeneralizedRCNN"],
@@ -21,6 +20,7 @@ _SUPPORTED: dict[str, list[Any]] = {
     "MODEL.LOAD_PROPOSALS": [False],
     "INPUT.FORMAT": ["BGR", "RGB"],
     "INPUT.RANDOM_FLIP": ["horizontal", "vertical", "none"],
+    "MODEL.RPN.BBOX_REG_LOSS_TYPE": ["smooth_l1", "giou", "diou", "ciou"],
     "DATALOADER.SAMPLER_TRAIN": ["TrainingSampler", "RepeatFactorTrainingSampler"],
     "TEST.AUG.ENABLED": [False],
     "TEST.PRECISE_BN.ENABLED": [False],
@@ -36,21 +36,24 @@ _LEAST = {
     "DATALOADER.NUM_WORKERS": 0,
     "TEST.EVAL_PERIOD": 0,
     "TEST.DETECTIONS_PER_IMAGE": 1,
+    "INPUT.MIN_SIZE_TEST": 0,
+    "INPUT.MAX_SIZE_TEST": 1,
 }
 
-# Prefixes of the settings that leave a resumed run the same experiment.
-_MAY_CHANGE = (
-    "SOLVER.",
-    "DATASETS.",  # the labels themselves are compared
-    "DATALOADER.NUM_WORKERS",
-    "GIOU.ACC",
-    "GIOU.IMAGES",
-    "GIOU.PRECISION",
-    "TEST.EVAL_PERIOD",
-    "VIS_PERIOD",
-    "CUDNN_BENCHMARK",
-)
 _ABOUT_THE_JOB = ("MODEL.DEVICE", "MODEL.WEIGHTS", "OUTPUT_DIR")
+
+
+@contextmanager
+def blaming_settings(action: str) -> Iterator[None]:
+    """Around the first use of a setting. Detectron2 refuses a bad one with whichever error is at hand."""
+    try:
+        yield
+    except UserError:
+        raise
+    except (AssertionError, ValueError, LookupError, TypeError, NotImplementedError) as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        cause = str(error).strip().splitlines()[-1:] or [place.line or repr(error)]
+        raise UserError(f"Cannot {action} with these settings: {cause[0]} (in {place.name})") from error
 
 
 def check_settings(cfg: CfgNode) -> None:
@@ -73,10 +76,10 @@ def check_settings(cfg: CfgNode) -> None:
         ) from error
 
 
-def take_input_settings(cfg: CfgNode, trained: CfgNode) -> None:
-    """To fine-tune weights, feed them as they were fed."""
+def take_input_settings(cfg: CfgNode, trained: CfgNode, overrides: Mapping[str, Any]) -> None:
+    """To fine-tune weights, feed them as they were fed, unless the command says otherwise."""
     stored = flatten(trained)
-    apply_settings(cfg, {key: stored[key] for key in hub.NEEDED_SETTINGS})
+    apply_settings(cfg, {key: stored[key] for key in hub.NEEDED_SETTINGS if key not in overrides})
 
 
 def take_model_settings(cfg: CfgNode, trained: CfgNode, overrides: Mapping[str, Any]) -> None:
@@ -85,27 +88,3 @@ def take_model_settings(cfg: CfgNode, trained: CfgNode, overrides: Mapping[str, 
     stored = {k: v for k, v in flatten(trained).items() if k.startswith(model) and k not in _ABOUT_THE_JOB}
     apply_settings(cfg, stored)
     apply_settings(cfg, {key: value for key, value in overrides.items() if key in stored})
-
-
-def check_resume(cfg: CfgNode, earlier: CfgNode) -> None:
-    before = flatten(earlier)
-    changes = {
-        key: f"{key} {before[key]} -> {value}"
-        for key, value in flatten(cfg).items()
-        # Stored configs have lists for nested tuples.
-        if _as_lists(value) != _as_lists(before[key]) and key not in ("MODEL.DEVICE", "OUTPUT_DIR")
-    }
-    refused = [
-        text for key, text in changes.items() if not key.startswith(_MAY_CHANGE) or "IMS_PER_BATCH" in key
-    ]
-    if refused:
-        raise UserError(
-            f"Cannot resume {cfg.OUTPUT_DIR} with changed settings: {'; '.join(refused)}. Undo the change, "
-            "or start a new run in another OUTPUT_DIR; its MODEL.WEIGHTS can be this one's checkpoint."
-        )
-    for text in changes.values():
-        logger.info("Changed from here on: %s", text)
-
-
-def _as_lists(value: Any) -> Any:
-    return [_as_lists(item) for item in value] if isinstance(value, list | tuple) else value

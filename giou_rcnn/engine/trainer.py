@@ -20,7 +20,7 @@ from giou_rcnn.engine.checkpoint import Checkpoint
 from giou_rcnn.engine.history import MeanStorage
 from giou_rcnn.engine.samples import Sample
 from giou_rcnn.engine.weights import first_non_finite
-from giou_rcnn.errors import Diverged, UserError
+from giou_rcnn.errors import Diverged
 from giou_rcnn.speed.precision import autocast, resolve_precision
 
 logger = logging.getLogger(__name__)
@@ -43,10 +43,7 @@ def _build_schedule(cfg: CfgNode, optimizer: torch.optim.Optimizer) -> torch.opt
     reached.SOLVER.STEPS = tuple(step for step in cfg.SOLVER.STEPS if step < cfg.SOLVER.MAX_ITER)
     if "Step" in cfg.SOLVER.LR_SCHEDULER_NAME and len(reached.SOLVER.STEPS) < len(cfg.SOLVER.STEPS):
         logger.warning("The run ends before the learning rate's drop at SOLVER.STEPS %s", cfg.SOLVER.STEPS)
-    try:
-        return solver.build_lr_scheduler(reached, optimizer)
-    except ValueError as error:
-        raise UserError(f"SOLVER's learning-rate schedule cannot be built: {error}") from error
+    return solver.build_lr_scheduler(reached, optimizer)
 
 
 class Trainer:

@@ -11,12 +11,13 @@ from typing import Any
 from detectron2.evaluation.testing import flatten_results_dict
 from detectron2.utils import comm
 
-from giou_rcnn.engine.checkpoint import read_checkpoint, write_checkpoint
+from giou_rcnn.engine.checkpoint import write_checkpoint
 from giou_rcnn.engine.history import History
 from giou_rcnn.engine.job_data import JobData
 from giou_rcnn.engine.loader import load
 from giou_rcnn.engine.processes import on_main
-from giou_rcnn.engine.run_folder import RunFolder
+from giou_rcnn.engine.run_folder import RunFolder, read_whole
+from giou_rcnn.engine.settings import blaming_settings
 from giou_rcnn.engine.stopping import Stopped, on_stop_signal, stop_now
 from giou_rcnn.engine.trainer import Trainer
 from giou_rcnn.engine.validation import Results, evaluate_all, in_stock_shape
@@ -60,7 +61,7 @@ class TrainingRun:
                 if _falls_on(trainer.steps, self._evaluation_period) and not on_main(self._was_evaluated):
                     self._evaluate(None)
                 self._train_to_next_evaluation(batches)
-        if not remaining:  # MAX_ITER may have been lowered to the checkpoint's step
+        if not remaining and not on_main(self._folder.final.exists):  # MAX_ITER was lowered to this step
             self._save(self._folder.final)
         on_main(lambda: self._folder.last.unlink(missing_ok=True))
 
@@ -71,7 +72,8 @@ class TrainingRun:
             pause = False
             trainer.restart_clock()
             while not pause:
-                stop_signal = trainer.step(next(batches), self._stop_signal)
+                with blaming_settings("take the first step") if not trainer.steps else nullcontext():
+                    stop_signal = trainer.step(next(batches), self._stop_signal)
                 steps = trainer.steps
                 finished = steps == self._last_step
                 pause = finished or bool(stop_signal) or _falls_on(steps, self._evaluation_period)
@@ -101,7 +103,7 @@ class TrainingRun:
             self._trainer.storage.take_images()
 
     def _save(self, path: Path) -> None:
-        checkpoint = dataclasses.replace(self._trainer.snapshot(), data_digest=self._data.digest())
+        checkpoint = dataclasses.replace(self._trainer.snapshot(), data_digest=self._data.digest)
         on_main(lambda: write_checkpoint(path, checkpoint))
 
     def _was_evaluated(self) -> bool:
@@ -121,7 +123,8 @@ class TrainingRun:
         if keep_best and math.isfinite(score := first.get("bbox", {}).get("AP", math.nan)):
             # The file holds its own score, so the two cannot part ways when a run is killed.
             best = self._folder.best
-            improved = not best.exists() or score > (read_checkpoint(best, lazily=True).score or 0)
+            earlier = read_whole(best)
+            improved = earlier is None or score > (earlier.score or 0)
             if improved:
                 write_checkpoint(
                     best, dataclasses.replace(self._trainer.snapshot(), optimizer=None, score=score)

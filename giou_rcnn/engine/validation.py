@@ -72,7 +72,7 @@ def evaluate_all(
     """Results by data set. With several, each one's detections go to a folder of its own."""
     results = {}
     for number, (name, dataset) in enumerate(datasets.items(), start=1):
-        folder = output / f"{number}_{Path(name).stem}" if output and len(datasets) > 1 else output
+        folder = output / f"val{number}_{Path(name).stem}" if output and len(datasets) > 1 else output
         results[name] = evaluate(cfg, model, dataset, folder, with_loss=with_loss)
     return results
 

@@ -10,7 +10,10 @@ from detectron2.config import CfgNode
 from detectron2.modeling import build_model
 from torch import Tensor, nn
 
+from giou_rcnn import hub
+from giou_rcnn.config import flatten
 from giou_rcnn.engine.checkpoint import Checkpoint
+from giou_rcnn.engine.settings import blaming_settings
 from giou_rcnn.errors import UserError
 from giou_rcnn.speed import accelerate
 
@@ -72,15 +75,16 @@ def load_weights(model: nn.Module, checkpoint: Checkpoint, *, fine_tune: bool, o
 
 
 def make_model(cfg: CfgNode, checkpoint: Checkpoint | None, *, fine_tune: bool = False) -> nn.Module:
-    try:
+    with blaming_settings("build the model"):
         model = build_model(cfg)
-    except (KeyError, AssertionError) as error:  # how Detectron2 refuses a setting
-        raise UserError(f"Detectron2 cannot build the model of this config: {error!r}") from error
     if checkpoint is not None:
         other_classes = (
             checkpoint.config is not None and checkpoint.config.GIOU.CLASS_NAMES != cfg.GIOU.CLASS_NAMES
         )
         load_weights(model, checkpoint, fine_tune=fine_tune, other_classes=other_classes)
+        if checkpoint.config is None and not checkpoint.source.startswith((hub.PREFIX, "detectron2://")):
+            assumed = ", ".join(f"{key} {flatten(cfg)[key]}" for key in hub.NEEDED_SETTINGS)
+            logger.info("They do not say what input they expect. The config gives %s", assumed)
     elif cfg.MODEL.RESNETS.NORM == "FrozenBN":
         raise UserError(
             "MODEL.WEIGHTS is empty, and frozen batch norm diverges without pretrained weights. Set "

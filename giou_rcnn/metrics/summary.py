@@ -40,7 +40,7 @@ def _summarize_table(record: MatchRecord) -> dict[str, float]:
         sizes = [size for size in SIZES if size != "all"]
         for size in sizes:
             numbers[f"AP{size[0]}"] = mean_over_classes(average_precision(record, size=size)).mean()
-        for best in (1, 10, record.limit):
+        for best in (1, min(10, record.limit or 10), record.limit):
             numbers[f"AR{best}"] = mean_over_classes(average_recall(record, best=best), axis=0)
         for size in sizes:
             numbers[f"AR{size[0]}"] = mean_over_classes(average_recall(record, size), axis=0)

@@ -22,6 +22,7 @@ _CIRCUMSTANCES = (
     "DATASETS.TRAIN",  # the labels themselves are compared
     "DATASETS.TEST",
     "GIOU.IMAGES",
+    "GIOU.VAL_IMAGES",
     "DATALOADER.NUM_WORKERS",
     "SOLVER.CHECKPOINT_PERIOD",
     "TEST.EVAL_PERIOD",

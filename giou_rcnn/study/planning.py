@@ -7,10 +7,11 @@ from typing import Any
 
 from detectron2.engine import DefaultTrainer
 
+from giou_rcnn.config import flatten
 from giou_rcnn.data import Dataset
 from giou_rcnn.engine.catalog import is_registered, load_dataset
-from giou_rcnn.engine.job import Job
-from giou_rcnn.engine.job_data import JobData, fit_config, read_job_data
+from giou_rcnn.engine.job import PATH_SETTINGS, Job
+from giou_rcnn.engine.job_data import JobData, check_held_out, fit_config, read_job_data
 from giou_rcnn.engine.run_folder import RunFolder
 from giou_rcnn.errors import UserError
 from giou_rcnn.study.arms import ARM_KEYS, DEFAULT_LOSSES, choose_arms
@@ -72,10 +73,11 @@ def prepare_study(request: Request, *, trains_here: bool) -> Study:
     scored_on, datasets = {"val": cfg.DATASETS.TEST[0]}, {"val": data.test[cfg.DATASETS.TEST[0]]}
     if test := request.test or (earlier and earlier.scored_on.get("test")):
         scored_on["test"] = test if is_registered(test) else str(Path(test).absolute())
-        datasets["test"] = load_dataset(test, cfg.GIOU.IMAGES).with_classes(data.class_names)
+        datasets["test"] = load_dataset(test, cfg.GIOU.VAL_IMAGES).with_classes(data.class_names)
+        check_held_out(datasets["test"], data.train)
     _check_scorable(datasets)
 
-    absolute = {"GIOU.IMAGES": cfg.GIOU.IMAGES, "MODEL.WEIGHTS": cfg.MODEL.WEIGHTS}
+    absolute = {key: flatten(cfg)[key] for key in PATH_SETTINGS}
     plan = Plan(
         config_file=str(Path(config_file).absolute()) if Path(config_file).is_file() else config_file,
         overrides={
@@ -85,7 +87,7 @@ def prepare_study(request: Request, *, trains_here: bool) -> Study:
         },
         train=list(cfg.DATASETS.TRAIN),
         scored_on=scored_on,
-        images=cfg.GIOU.IMAGES,
+        images=cfg.GIOU.VAL_IMAGES,
         arms=arms,
         seeds=max(request.seeds or 0, earlier.seeds if earlier else 0) or DEFAULT_SEEDS,
         gpus_per_run=gpus_per_run,
@@ -142,4 +144,4 @@ def _check_scorable(datasets: dict[str, Dataset]) -> None:
 
 
 def _digest(datasets: list[Dataset]) -> str:
-    return JobData(datasets[0].class_names, datasets, {}).digest()
+    return JobData(datasets[0].class_names, datasets, {}).digest

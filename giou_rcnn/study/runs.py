@@ -103,7 +103,7 @@ class Run:
 
     def _test_command(self) -> list[str]:
         # The rest of the config travels with the weights.
-        place = {k: v for k, v in self.plan.overrides.items() if k in ("MODEL.DEVICE", "GIOU.IMAGES")}
+        place = {k: v for k, v in self.plan.overrides.items() if k in ("MODEL.DEVICE", "GIOU.VAL_IMAGES")}
         settings = place | {"MODEL.WEIGHTS": self.folder.path, "OUTPUT_DIR": self.folder.path / "test"}
         return self._command(["--eval-only", "--val", self.plan.scored_on["test"]], settings)
 

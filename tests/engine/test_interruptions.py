@@ -1,4 +1,6 @@
+import multiprocessing
 import os
+import random
 import signal
 import socket
 import sys
@@ -9,6 +11,7 @@ import pytest
 from tiny import FASTER, MASK, assert_same_weights
 
 from giou_rcnn.cli import main
+from giou_rcnn.engine.checkpoint import read_checkpoint
 from giou_rcnn.engine.history import read_metrics
 from giou_rcnn.engine.run_folder import RunFolder
 
@@ -58,6 +61,40 @@ def test_signals_and_a_kill_end_in_the_unbroken_runs_weights(train, tmp_path):
     assert_same_weights(tmp_path / "unbroken/model_final.pth", folder.final)
     assert_same_weights(tmp_path / "unbroken/model_best.pth", folder.best)
     assert evaluations(folder.path) == evaluations(tmp_path / "unbroken")
+
+
+def test_twenty_kills_at_random_moments_lose_nothing(train, tmp_path):
+    context = multiprocessing.get_context("forkserver")  # imports torch once, not twenty times
+    context.set_forkserver_preload(["giou_rcnn.engine.job", "torch._dynamo"])
+    folder, chance = RunFolder(train.output), random.Random(0)
+    settings = ENDLESS | {"SOLVER.CHECKPOINT_PERIOD": 2, "TEST.EVAL_PERIOD": 5}
+    steps = kills_in_a_save = 0
+    for kill in range(20):
+        for partial in train.output.glob(".*.partial"):
+            partial.unlink()
+        process = context.Process(target=main, args=(["train", *train.arguments("--resume", **settings)],))
+        process.start()
+        if kill % 2:
+            while process.is_alive() and not any(train.output.glob(".model_*.partial")):
+                time.sleep(0.001)
+        else:
+            time.sleep(chance.uniform(0, 3))
+        process.kill()
+        process.join()
+        assert process.exitcode == -signal.SIGKILL
+        kills_in_a_save += any(train.output.glob(".model_*.partial"))
+        saved = [read_checkpoint(path, lazily=True).steps for path in train.output.glob("model_*.pth")]
+        assert max(saved, default=0) >= steps
+        steps = max(saved, default=0)
+    assert kills_in_a_save >= 3
+
+    settings["SOLVER.MAX_ITER"] = steps + 6
+    assert train("--resume", **settings) == 0
+    assert train(output=tmp_path / "unbroken", **settings) == 0
+    assert_same_weights(tmp_path / "unbroken/model_final.pth", folder.final)
+    assert_same_weights(tmp_path / "unbroken/model_best.pth", folder.best)
+    assert evaluations(folder.path) == evaluations(tmp_path / "unbroken")
+    print(f"{kills_in_a_save} kills during a save, {steps} steps")
 
 
 @pytest.mark.parametrize(

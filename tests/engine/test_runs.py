@@ -2,32 +2,13 @@ import json
 
 import pytest
 import torch
-from tiny import MASK, assert_same_weights, weights_of
+from tiny import MASK, assert_same_weights, contents, edited, results_of, weights_of
 
 from giou_rcnn.cli import main
-from giou_rcnn.config import LOSS
 from giou_rcnn.engine.checkpoint import read_checkpoint
 from giou_rcnn.engine.history import read_metrics
 
 SCORED = {"MODEL.ROI_HEADS.SCORE_THRESH_TEST": 0.0, "SOLVER.MAX_ITER": 12, "SOLVER.STEPS": ()}
-
-
-def results_of(folder):
-    return json.loads((folder / "results.json").read_text())
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
-
-
-def edited(labels, path, edit):
-    """A changed copy of a COCO file, whose images stay where they are."""
-    content = json.loads(labels.read_text())
-    for image in content["images"]:
-        image["file_name"] = str(labels.parent / image["file_name"])
-    edit(content)
-    path.write_text(json.dumps(content))
-    return path
 
 
 def renumber_classes(content):
@@ -177,6 +158,10 @@ def test_fine_tuning_matches_classes_by_name(train, tmp_path, capsys):
         ({"GIOU.ACCUMULATION_STEPS": 3}, "cannot be split evenly"),
         ({"GIOU.PRECISION": "half"}, "fp16"),
         ({"TEST.AUG.ENABLED": True}, "not supported"),
+        ({"MODEL.RPN.BBOX_REG_LOSS_TYPE": "iou"}, "not supported"),
+        ({"MODEL.ROI_BOX_HEAD.POOLER_TYPE": "Align"}, "Unknown pooler type"),
+        ({"SOLVER.MOMENTUM": -1}, "momentum"),
+        ({"INPUT.MAX_SIZE_TEST": 0}, "1 or more"),
         ({"SOLVER.MAX_ITER": 0}, "1 or more"),
         ({"MODEL.DEVICE": "cuda:99"}, "cannot be used"),
         ({"MODEL.ROI_HEADS.NAME": "GiouHeads"}, "GiouHeads"),
@@ -261,25 +246,31 @@ def test_periodic_evaluation_logs_the_loss_and_keeps_the_best_across_resumes(tra
     assert read_checkpoint(best.source).score == 99
 
 
-def test_resuming_applies_a_changed_rate_and_says_so(train, capsys):
-    assert train() == 0
-    assert train("--resume", **{"SOLVER.MAX_ITER": 6, "SOLVER.BASE_LR": 0.002}) == 0
-    assert "SOLVER.BASE_LR 0.01 -> 0.002" in capsys.readouterr().out
-    rates = [row["lr"] for row in read_metrics(train.output / "metrics.json") if "lr" in row]
-    assert rates[-1] == pytest.approx(0.0002)
+def test_val_labels_are_never_paired_with_training_pictures(train, tmp_path, capsys):
+    labels = json.loads((train.shapes / "val.json").read_text())
+    for image in labels["images"]:
+        image["file_name"] = image["file_name"].removeprefix("val/")  # as the training images are named
+    (tmp_path / "val.json").write_text(json.dumps(labels))
+    images = ["--images", train.shapes / "train"]
+    assert train(*images, val=tmp_path / "val.json") == 1
+    assert "--val-images" in capsys.readouterr().err
+    assert train(*images, "--val-images", train.shapes / "val", val=tmp_path / "val.json") == 0
+
+    other = ["--val", str(train.shapes / "train.json")]
+    assert main(["train", "--eval-only", *other, "OUTPUT_DIR", str(train.output)]) == 0
+    assert f"images from {train.shapes / 'train'}\n" in capsys.readouterr().out.split("Saved in")[1]
+    assert train(val=train.shapes / "train.json", output=tmp_path / "flattered") == 0
+    assert "trained on too" in capsys.readouterr().out
 
 
-def test_resuming_refuses_another_experiment(train, tmp_path, capsys):
-    assert train() == 0
-    before = contents(train.output)
-    fewer = edited(train.shapes / "train.json", tmp_path / "fewer.json", lambda c: c["annotations"].pop())
-    for change, message in [
-        ({LOSS: "iou"}, "giou -> iou"),
-        ({"SEED": 5}, "SEED 1 -> 5"),
-        ({"SOLVER.IMS_PER_BATCH": 4}, "IMS_PER_BATCH"),
-        ({"train": fewer}, "labels are not those"),
-        ({"SOLVER.MAX_ITER": 2}, "past SOLVER.MAX_ITER"),
-    ]:
-        assert train("--resume", **change) == 1
-        assert message in capsys.readouterr().err
-    assert contents(train.output) == before
+def test_eval_only_scores_named_weights_that_the_run_began_from(train, tmp_path):
+    assert train(**SCORED) == 0
+    first = train.output / "model_final.pth"
+    assert train(output=tmp_path / "second", **SCORED, **{"MODEL.WEIGHTS": first}) == 0
+    assert (
+        main(["train", "--eval-only", "OUTPUT_DIR", str(tmp_path / "second"), "MODEL.WEIGHTS", str(first)])
+        == 0
+    )
+    assert (
+        results_of(tmp_path / "second/eval_1") == results_of(train.output) != results_of(tmp_path / "second")
+    )

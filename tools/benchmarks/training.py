@@ -131,7 +131,7 @@ def _time_inference(args: argparse.Namespace, run: Path, full_size: bool, precis
     cfg.MODEL.WEIGHTS, cfg.MODEL.DEVICE, cfg.GIOU.PRECISION = checkpoint.source, args.device, precision
     if full_size:
         cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST = 800, 1333
-    files = [Path(file) for file in load_dataset(cfg.DATASETS.TEST[0], cfg.GIOU.IMAGES).image_files]
+    files = [Path(file) for file in load_dataset(cfg.DATASETS.TEST[0], cfg.GIOU.VAL_IMAGES).image_files]
     stock_cfg = cfg.clone()
     stock_cfg.GIOU.PRECISION = "fp32"  # DefaultPredictor has no other
     with (

@@ -1,0 +1,82 @@
+"""What a folder holds of an earlier run, and whether today's job may go on with it."""
+
+import logging
+from typing import Any
+
+from detectron2.config import CfgNode
+
+from giou_rcnn.config import apply_settings, flatten
+from giou_rcnn.engine.checkpoint import Checkpoint
+from giou_rcnn.engine.job_data import JobData
+from giou_rcnn.engine.run_folder import RunFolder
+from giou_rcnn.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+# Prefixes of the settings that may change: how the remaining steps are taken, and where things are.
+_HOW = ("SOLVER.", "GIOU.ACC", "GIOU.PRECISION", "TEST.EVAL_PERIOD", "VIS_PERIOD", "CUDNN_BENCHMARK")
+_WHERE = (
+    "DATASETS.",
+    "GIOU.IMAGES",
+    "GIOU.VAL_IMAGES",
+    "DATALOADER.NUM_WORKERS",
+    "MODEL.DEVICE",
+    "OUTPUT_DIR",
+)
+
+
+def checkpoint_to_resume(folder: RunFolder, resume: bool) -> Checkpoint | None:
+    """None where the run starts from its first step, as one that never reached a checkpoint does."""
+    if not folder.is_used():
+        return None
+    if not resume:
+        raise UserError(
+            f"{folder.path} holds a run already. Add --resume to go on, or set another OUTPUT_DIR."
+        )
+    checkpoint = folder.latest_checkpoint()
+    if not (checkpoint.config if checkpoint else folder.read_config() and not folder.results.exists()):
+        raise UserError(
+            f"{folder.path} has no giou_rcnn checkpoint to resume from. "
+            "Set another OUTPUT_DIR; any checkpoint can be its MODEL.WEIGHTS."
+        )
+    return checkpoint
+
+
+def reconcile(cfg: CfgNode, data: JobData, checkpoint: Checkpoint) -> None:
+    """Say what changes, or refuse. A change that cannot take effect is undone, so that it is not recorded."""
+    assert checkpoint.config is not None
+    advice = f"start a new run in another OUTPUT_DIR; its MODEL.WEIGHTS can be {checkpoint.source}"
+    if checkpoint.data_digest != data.digest:
+        raise UserError(
+            f"Cannot resume {cfg.OUTPUT_DIR}: the train or val labels are not those that it began with. "
+            f"Put them back, or {advice}"
+        )
+    if checkpoint.steps > cfg.SOLVER.MAX_ITER:
+        raise UserError(f"{checkpoint.source} has taken {checkpoint.steps} steps, past SOLVER.MAX_ITER")
+
+    before = flatten(checkpoint.config)
+    changes = {
+        key: f"{key} {before[key]} -> {value}"
+        for key, value in flatten(cfg).items()
+        if _as_lists(value) != _as_lists(before[key]) and not key.startswith(_WHERE)
+    }
+    allowed = [
+        key for key in changes if key.startswith((*_HOW, "MODEL.WEIGHTS")) and "IMS_PER_BATCH" not in key
+    ]
+    if refused := [text for key, text in changes.items() if key not in allowed]:
+        raise UserError(
+            f"Cannot resume {cfg.OUTPUT_DIR} with changed settings: {'; '.join(refused)}. "
+            f"Undo them, or {advice}"
+        )
+    finished = checkpoint.steps == cfg.SOLVER.MAX_ITER
+    for key, text in changes.items():
+        if key == "MODEL.WEIGHTS" or (finished and key != "SOLVER.MAX_ITER"):
+            logger.warning("Too late to take effect, and so ignored: %s", text)
+            apply_settings(cfg, {key: before[key]})
+        else:
+            logger.info("Changed from here on: %s", text)
+
+
+def _as_lists(value: Any) -> Any:
+    """A stored config has lists in place of nested tuples."""
+    return [_as_lists(item) for item in value] if isinstance(value, list | tuple) else value
