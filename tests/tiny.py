@@ -13,6 +13,8 @@ MASK = "GIoU/quick_schedules/mask_rcnn_R_50_FPN_giou.yaml"
 
 NARROW = {
     "MODEL.DEVICE": "cpu",
+    "GIOU.PRECISION": "fp32",  # the default depends on the CPU
+    "INPUT.FORMAT": "RGB",
     "MODEL.PIXEL_STD": [58.395, 57.12, 57.375],
     "MODEL.RESNETS.STEM_OUT_CHANNELS": 8,
     "MODEL.RESNETS.WIDTH_PER_GROUP": 4,

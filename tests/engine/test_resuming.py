@@ -29,7 +29,7 @@ def test_resuming_refuses_another_experiment(train, tmp_path, capsys):
         ({"SOLVER.IMS_PER_BATCH": 4}, "IMS_PER_BATCH"),
         ({"train": fewer}, "labels are not those"),
         ({"train": other_mask}, "labels are not those"),
-        ({"INPUT.FORMAT": "RGB"}, "BGR -> RGB"),
+        ({"INPUT.FORMAT": "BGR"}, "RGB -> BGR"),
         ({"SOLVER.MAX_ITER": 2}, "past SOLVER.MAX_ITER"),
     ]:
         assert train("--resume", **change) == 1

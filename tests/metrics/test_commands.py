@@ -185,10 +185,13 @@ def test_comp4_keeps_awkward_names(tmp_path):
         ("comp4_det_test_class3.txt", "{} nan 1 1 9 9", "score that is NaN"),
         ("comp4_det_test_class3.txt", "x{} 0.5 1 1 9 9", "unknown image"),
         ("comp4_det_test_zebra.txt", "{} 0.5 1 1 9 9", "class 'zebra'"),
+        ("comp4_det_test_class3.txt", "{} 0.5 1 1 9 9", "no file for class7"),
         ("notes.txt", "", "no comp4"),
     ],
 )
 def test_bad_comp4_is_refused(truth, tmp_path, name, line, message):
     (tmp_path / name).write_text(line.format(FIRST["image_id"]))
+    if not message.startswith("no "):
+        (tmp_path / "comp4_det_test_class7.txt").touch()
     with pytest.raises(UserError, match=message):
         read_detections(tmp_path, read_dataset(truth, check_images=False))
