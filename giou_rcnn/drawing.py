@@ -16,6 +16,7 @@ Rectangle = tuple[float, float, float, float]
 
 _GOLDEN_RATIO = 0.618033988749895
 _MASK_OPACITY = 0.4
+_LABELS_SHARE = 0.06  # of the image, so that on a crowded one the objects still show
 
 
 def colour_of(index: int) -> Colour:
@@ -60,7 +61,7 @@ def draw_boxes(
         _, _, text_width, text_height = font.getbbox(label)
         height = max(text_height, font.getbbox("Ag")[3]) + 2
         place = _free_place(rectangle, (text_width + 6, height), canvas.size, taken) if label else None
-        if place:
+        if place and (len(taken) + 1) * (text_width + 6) * height < _LABELS_SHARE * scale**2:
             taken.append(place)
             draw.rounded_rectangle((*place[:2], place[2] - 1, place[3] - 1), radius=2, fill=colour)
             is_light = np.dot(colour, (0.299, 0.587, 0.114)) > 140

@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
     register()
     from giou_rcnn.engine.run_folder import RunFolder
     from giou_rcnn.study.findings import collect_findings
-    from giou_rcnn.study.plan import write_study
+    from giou_rcnn.study.plan import read_plan, write_study
     from giou_rcnn.study.planning import Request, prepare_study, reopen_study
     from giou_rcnn.study.report import write_report
     from giou_rcnn.study.runner import carry_out, divide_machine
@@ -50,12 +50,16 @@ def run(args: argparse.Namespace) -> None:
 
     losses, overrides = tuple(args.losses), overrides_of(args)
     request = Request(args.output, args.config_file, overrides, args.test, losses, args.seeds, args.num_gpus)
+    earlier = read_plan(args.output)
     if args.report_only and request == Request(args.output):
         study = reopen_study(args.output)
     else:
         study = prepare_study(request, trains_here=not (args.print_commands or args.report_only))
+    if args.report_only and earlier and earlier.extent != study.plan.extent:
+        raise UserError("--report-only cannot add seeds, losses or a test set, since it runs nothing")
     if args.print_commands:
-        write_study(study.output, study.plan)
+        if study.plan != earlier:
+            write_study(study.output, study.plan)
         for commands in filter(None, (run.remaining_commands() for run in study.runs)):
             print(" && ".join(map(shlex.join, commands)))
         return

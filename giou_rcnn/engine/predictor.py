@@ -62,6 +62,8 @@ class Predictor:
             )
         self.checkpoint, self.steps = checkpoint.source, checkpoint.steps
         self.cfg = checkpoint.config
+        if self.cfg.GIOU.PRECISION != "fp32":
+            self.cfg.GIOU.PRECISION = "auto"  # this machine may only emulate the type that it was trained in
         apply_settings(
             self.cfg, {"MODEL.ROI_HEADS.SCORE_THRESH_TEST": min_score} | parse_overrides(overrides)
         )

@@ -119,5 +119,6 @@ def read_trained(run: str | Path) -> Checkpoint:
         return read_checkpoint(run)
     checkpoint = RunFolder(run).latest_checkpoint()
     if checkpoint is None:
-        raise UserError(f"There is no checkpoint in {run}")
+        inside = next((f", but there is in {path.parent}" for path in Path(run).glob("*/*/model_*.pth")), "")
+        raise UserError(f"There is no checkpoint in {run}{inside}")
     return checkpoint

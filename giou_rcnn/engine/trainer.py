@@ -20,7 +20,7 @@ from giou_rcnn.engine.checkpoint import Checkpoint
 from giou_rcnn.engine.history import MeanStorage
 from giou_rcnn.engine.samples import Sample
 from giou_rcnn.engine.weights import first_non_finite
-from giou_rcnn.errors import Diverged
+from giou_rcnn.errors import Diverged, UserError
 from giou_rcnn.speed.precision import autocast, resolve_precision
 
 logger = logging.getLogger(__name__)
@@ -30,7 +30,13 @@ DIVERGED_LOSS = 1e4
 
 
 def compute_dtype(cfg: CfgNode) -> torch.dtype:
-    return resolve_precision(cfg.GIOU.PRECISION, torch.device(cfg.MODEL.DEVICE), cfg.SOLVER.AMP.ENABLED)
+    dtype = resolve_precision(cfg.GIOU.PRECISION, torch.device(cfg.MODEL.DEVICE), cfg.SOLVER.AMP.ENABLED)
+    if dtype != torch.bfloat16 or cfg.GIOU.ACCELERATE:
+        return dtype
+    # Stock's RoIAlign casts boxes to the features' type, and bf16 rounds a coordinate of 1029 to 1032.
+    if cfg.GIOU.PRECISION == "bf16":
+        raise UserError("GIOU.PRECISION bf16 needs GIOU.ACCELERATE True, which keeps box geometry in fp32")
+    return torch.float32
 
 
 def in_precision(cfg: CfgNode) -> AbstractContextManager[Any]:

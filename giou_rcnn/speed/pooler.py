@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from giou_rcnn.speed.gather import WeightedGather, starts_of
 from giou_rcnn.speed.patching import behaves_as, override
 from giou_rcnn.speed.pixels import level_layout
+from giou_rcnn.speed.precision import at_least_fp32, autocast
 
 
 def rewrite(module: nn.Module) -> None:
@@ -94,11 +95,19 @@ def _entries(y: _Axis, x: _Axis, first_row: Tensor, width: Tensor) -> _Entries:
     )
 
 
+def pool_with_stock_kernel(pooler: ROIPooler, x: list[Tensor], box_lists: list[Boxes]) -> Tensor:
+    """On fp32 maps, because stock casts the boxes to the maps' type."""
+    with autocast(x[0].device, torch.float32):
+        return ROIPooler.forward(pooler, [at_least_fp32(level) for level in x], box_lists).to(x[0].dtype)
+
+
 def _pool(self: ROIPooler, x: list[Tensor], box_lists: list[Boxes]) -> Tensor:
     if not any(len(boxes) for boxes in box_lists):
         # Still a function of every level, so that each receives a gradient as in stock.
         nothing = torch.stack([level[:0].sum() for level in x]).sum().to(x[0].dtype)
         return nothing.expand(0, x[0].shape[1], *self.output_size)
+    if x[0].device.type != "cpu":  # the gather is known to beat only torchvision's CPU kernel
+        return pool_with_stock_kernel(self, x, box_lists)
     align = self.level_poolers[0]
     boxes = torch.cat([boxes.tensor.detach() for boxes in box_lists])
     image = torch.cat([boxes.new_full((len(own),), i, dtype=torch.int64) for i, own in enumerate(box_lists)])

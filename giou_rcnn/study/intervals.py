@@ -6,7 +6,8 @@ Pooling their degrees of freedom would be too hopeful whenever two or three seed
 """
 
 import math
-from collections.abc import Mapping
+import statistics
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from itertools import combinations
 
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 from scipy.special import stdtrit
 
 ERROR_RATE = 0.05
+ERRATIC_SPREAD = 10.0  # points of AP between an arm's best and worst seed
 
 # An arm's score by seed: on the images as they are, and then on each resample of them.
 Samples = Mapping[int, NDArray[np.float64]]
@@ -43,7 +45,7 @@ def compare_arms(arms: Mapping[str, Samples], images: int) -> dict[tuple[str, st
     """
     pairs = [(arm, other) for other, arm in combinations(arms, 2) if arms[arm].keys() & arms[other].keys()]
     error_rate = ERROR_RATE / max(len(pairs), 1)  # Bonferroni
-    run_variance, freedom = _run_variance(arms)
+    erratic = erratic_arms({arm: [scores[0] for scores in arms[arm].values()] for arm in arms})
     intervals = {}
     for arm, other in pairs:
         seeds = sorted(arms[arm].keys() & arms[other].keys())
@@ -51,6 +53,8 @@ def compare_arms(arms: Mapping[str, Samples], images: int) -> dict[tuple[str, st
         observed, count = differences[:, 0], len(seeds)
         seed_margin = 0.0
         if count > 1:
+            pool = {name: arms[name] for name in arms if name in (arm, other) or name not in erratic}
+            run_variance, freedom = _run_variance(pool)
             # All arms together tell the noise better than two do, unless these two are the noisy ones.
             seed_margin = max(
                 _margin(2 * run_variance / count, freedom, error_rate),
@@ -62,6 +66,13 @@ def compare_arms(arms: Mapping[str, Samples], images: int) -> dict[tuple[str, st
         mean, margin = float(observed.mean()), math.hypot(seed_margin, image_margin)
         intervals[arm, other] = Interval(mean, mean - margin, mean + margin, count, seed_margin, image_margin)
     return intervals
+
+
+def erratic_arms(scores: Mapping[str, Collection[float]]) -> list[str]:
+    """Arms with a collapsed run or the like, whose scatter says nothing of the others'."""
+    spreads = {arm: float(np.ptp(list(runs))) for arm, runs in scores.items() if len(runs) > 1}
+    usual = statistics.median_low(spreads.values()) if spreads else 0
+    return [arm for arm, spread in spreads.items() if spread > max(ERRATIC_SPREAD, 5 * usual)]
 
 
 def _margin(variance: float, freedom: int, error_rate: float) -> float:

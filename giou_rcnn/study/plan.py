@@ -23,6 +23,7 @@ _CIRCUMSTANCES = (
     "DATASETS.TEST",
     "GIOU.IMAGES",
     "GIOU.VAL_IMAGES",
+    "GIOU.ACCUMULATION_STEPS",  # the cure for running out of memory
     "DATALOADER.NUM_WORKERS",
     "SOLVER.CHECKPOINT_PERIOD",
     "TEST.EVAL_PERIOD",
@@ -42,6 +43,10 @@ class Plan(msgspec.Struct, frozen=True):
     settings: dict[str, Any]  # what every run shares
     digests: dict[str, str]  # of the labels of "train" and of each in `scored_on`
     images: str = ""  # their folder, if not a usual one
+
+    @property
+    def extent(self) -> tuple[int, int, int]:
+        return len(self.arms), self.seeds, len(self.scored_on)
 
     @property
     def steps(self) -> int:
@@ -65,7 +70,7 @@ def changed_settings(before: Mapping[str, Any], after: Mapping[str, Any]) -> lis
 
 def check_same_study(earlier: Plan, plan: Plan, output: Path) -> None:
     changes = changed_settings(earlier.settings, plan.settings) + [
-        f"other {role} labels" for role, digest in earlier.digests.items() if plan.digests[role] != digest
+        f"other {role} labels" for role, digest in earlier.digests.items() if plan.digests.get(role) != digest
     ]
     if changes:
         raise UserError(

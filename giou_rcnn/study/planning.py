@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from detectron2.engine import DefaultTrainer
+from msgspec.structs import replace
 
 from giou_rcnn.config import flatten
 from giou_rcnn.data import Dataset
 from giou_rcnn.engine.catalog import is_registered, load_dataset
 from giou_rcnn.engine.job import PATH_SETTINGS, Job
-from giou_rcnn.engine.job_data import JobData, check_held_out, fit_config, read_job_data
+from giou_rcnn.engine.job_data import JobData, fit_config, read_job_data
 from giou_rcnn.engine.run_folder import RunFolder
 from giou_rcnn.errors import UserError
 from giou_rcnn.study.arms import ARM_KEYS, DEFAULT_LOSSES, choose_arms
@@ -51,8 +52,8 @@ def prepare_study(request: Request, *, trains_here: bool) -> Study:
     output = request.output.absolute()
     earlier = read_plan(output)
     _check_request(request, earlier)
-    if earlier and request.config_file and not any(run.folder.is_used() for run in runs_of(earlier, output)):
-        earlier = None  # nothing has been trained, so a mistake can still be put right
+    if earlier:
+        earlier = _still_binding(earlier, request, output)
 
     config_file, overrides = request.config_file, request.overrides
     if earlier and not config_file:
@@ -74,8 +75,7 @@ def prepare_study(request: Request, *, trains_here: bool) -> Study:
     if test := request.test or (earlier and earlier.scored_on.get("test")):
         scored_on["test"] = test if is_registered(test) else str(Path(test).absolute())
         datasets["test"] = load_dataset(test, cfg.GIOU.VAL_IMAGES).with_classes(data.class_names)
-        check_held_out(datasets["test"], data.train)
-    _check_scorable(datasets)
+    _check_scorable(datasets, data.train)
 
     absolute = {key: flatten(cfg)[key] for key in PATH_SETTINGS}
     plan = Plan(
@@ -97,6 +97,20 @@ def prepare_study(request: Request, *, trains_here: bool) -> Study:
     if earlier:
         check_same_study(earlier, plan, output)
     return _checked(Study(output, plan, datasets, cfg.MODEL.DEVICE))
+
+
+def _still_binding(plan: Plan, request: Request, output: Path) -> Plan | None:
+    """The plan less what no run has acted on and the request replaces, so that a mistake can be put right."""
+    started = [run for run in runs_of(plan, output) if run.folder.is_used()]
+    if request.config_file and not started:
+        return None
+    if request.seeds and not request.config_file:
+        plan = replace(plan, seeds=max((run.seed + 1 for run in started), default=0))
+    if request.test and not any(run.detections("test") for run in started):
+        plan = replace(
+            plan, digests={role: digest for role, digest in plan.digests.items() if role != "test"}
+        )
+    return plan
 
 
 def reopen_study(output: Path) -> Study:
@@ -135,12 +149,17 @@ def _check_request(request: Request, earlier: Plan | None) -> None:
         )
 
 
-def _check_scorable(datasets: dict[str, Dataset]) -> None:
+def _check_scorable(datasets: dict[str, Dataset], train: list[Dataset]) -> None:
+    seen = {file: "train" for dataset in train for file in dataset.image_files}
     for role, dataset in datasets.items():
         if len(set(dataset.image_index[~(dataset.crowd | dataset.difficult)].tolist())) < 2:
             raise UserError(f"--{role} {dataset.source} needs at least two images with labelled objects")
-    if "test" in datasets and set(datasets["test"].image_files) == set(datasets["val"].image_files):
-        raise UserError("--test has the images of --val, so it could confirm nothing: name other images")
+        if shared := [file for file in dataset.image_files if file in seen]:
+            raise UserError(
+                f"--{role} has the images of --{seen[shared[0]]} ({len(shared)} of them, such as "
+                f"{shared[0]}), so it would flatter the scores: name other images"
+            )
+        seen |= dict.fromkeys(dataset.image_files, role)
 
 
 def _digest(datasets: list[Dataset]) -> str:

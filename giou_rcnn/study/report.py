@@ -37,6 +37,7 @@ def write_report(study: Study, findings: Findings) -> Path:
     )
     environment.globals.update(cell_of=cell_of, columns_of=columns_of, interval_note=interval_note)
     environment.filters["without_folder"] = _without_folder
+    environment.filters["with_data_folder"] = _with_data_folder
     page = environment.get_template("report.html").render(
         plan=plan,
         findings=findings,
@@ -100,6 +101,14 @@ def _breakdown(scores: Scores, kind: str) -> dict[str, Any] | None:
 
 def _without_folder(value: str) -> str:
     return Path(value).name if Path(value).is_absolute() else value
+
+
+def _with_data_folder(labels: str) -> str:
+    """`train.json` alone tells a colleague little, and a whole path tells them too much."""
+    path = Path(labels)
+    generic = ("annotations", "imagesets", "main", "train", "")
+    folder = next((parent.name for parent in path.parents if parent.name.lower() not in generic), None)
+    return f"{folder} ({path.name})" if folder else path.name
 
 
 def _command(plan: Plan) -> str:

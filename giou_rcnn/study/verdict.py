@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
-from giou_rcnn.study.intervals import Interval
+from giou_rcnn.study.intervals import Interval, erratic_arms
 from giou_rcnn.study.runs import Outcome
 from giou_rcnn.study.scores import Measure
 
@@ -41,6 +41,10 @@ def judge(runs: Sequence[Outcome], ap: Mapping[str, Measure]) -> Verdict:
         headline = _headline(found, baseline)
         comparisons = [_comparison(*pair, interval) for pair, interval in found.items()]
         cautions += _limits(ap, final, list(found.values()))
+        if erratic := erratic_arms({arm: seeds.values() for arm, seeds in final.by_seed.items()}):
+            headline += f" The scores of {_listed(erratic)} swing widely from seed to seed."
+    if diverged := list(dict.fromkeys(run.arm for run in runs if run.status == "diverged")):
+        headline = f"{_listed(diverged)} diverged. Of the runs that did not: {headline}"
     if any(run.status == "unfinished" for run in runs):
         headline = f"Unfinished study. So far: {headline}"
     return Verdict(headline, comparisons, cautions)
@@ -85,7 +89,7 @@ def _limits(ap: Mapping[str, Measure], final: Measure, intervals: Sequence[Inter
     if any(interval.seeds == 1 for interval in intervals):
         yield (
             "With one seed, it is unknown how much a score changes when the same loss is trained again. "
-            "Such an interval covers only the choice of images. Add --seeds 3."
+            "Such an interval covers only the choice of images. Add more --seeds."
         )
     elif unclear := [interval for interval in intervals if not interval.measurable and interval.high]:
         seeds_dominate = sum(each.seed_margin - each.image_margin for each in unclear) > 0

@@ -2,11 +2,13 @@ import json
 
 import pytest
 import torch
-from tiny import MASK, assert_same_weights, contents, edited, results_of, weights_of
+from tiny import MASK, assert_same_weights, contents, edited, narrow_config, results_of, weights_of
 
 from giou_rcnn.cli import main
 from giou_rcnn.engine.checkpoint import read_checkpoint
 from giou_rcnn.engine.history import read_metrics
+from giou_rcnn.engine.trainer import compute_dtype
+from giou_rcnn.errors import UserError
 
 SCORED = {"MODEL.ROI_HEADS.SCORE_THRESH_TEST": 0.0, "SOLVER.MAX_ITER": 12, "SOLVER.STEPS": ()}
 
@@ -274,3 +276,12 @@ def test_eval_only_scores_named_weights_that_the_run_began_from(train, tmp_path)
     assert (
         results_of(tmp_path / "second/eval_1") == results_of(train.output) != results_of(tmp_path / "second")
     )
+
+
+def test_stocks_modules_never_get_bf16_boxes(monkeypatch):
+    monkeypatch.setattr("giou_rcnn.speed.precision.has_native_bf16", lambda device: True)
+    assert compute_dtype(narrow_config(**{"GIOU.PRECISION": "auto"})) == torch.bfloat16
+    plain = {"GIOU.ACCELERATE": False}
+    assert compute_dtype(narrow_config(**plain, **{"GIOU.PRECISION": "auto"})) == torch.float32
+    with pytest.raises(UserError, match="ACCELERATE"):
+        compute_dtype(narrow_config(**plain, **{"GIOU.PRECISION": "bf16"}))

@@ -105,3 +105,11 @@ def test_only_shared_seeds_are_paired(finished):
     if interval:
         expected = np.mean([whole["1"][seed][0] - whole["0"][seed][0] for seed in shared])
         assert interval.low < interval.difference == pytest.approx(expected)
+
+
+def test_a_collapsed_run_does_not_hide_the_other_arms_difference():
+    arms = simulate(np.random.default_rng(0), [0, 3, 0], 3, run=0.2)
+    arms["2"][0] = arms["2"][0] - 45
+    found = compare_arms(arms, IMAGES)
+    assert found["1", "0"].measurable
+    assert found["2", "0"].high - found["2", "0"].low > 45

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from giou_rcnn.config import LOSS, LOSS_WEIGHT
+from giou_rcnn.data.synthetic import generate_shapes
 from giou_rcnn.errors import UserError
 from giou_rcnn.study.arms import choose_arms
 from giou_rcnn.study.runner import divide_machine
@@ -119,3 +120,23 @@ def test_jobs_on_a_cpu_divide_its_threads(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 8)
     assert divide_machine("cpu", None, 1) == [{}]
     assert divide_machine("cpu", 3, 1) == [{"OMP_NUM_THREADS": "2"}] * 3
+
+
+def test_what_no_run_has_acted_on_can_be_taken_back(study, capsys):
+    study.simulate({"l1": 0.1, "giou": 0.1}, seeds=2)
+    assert study.again("--report-only") == 0
+    saved = study.saved
+    assert study.again("--report-only --seeds 30") == 1 and "cannot add" in capsys.readouterr().err
+    assert study.again("--print-commands") == 0 and study.saved == saved
+    assert study.again("--print-commands --seeds 30") == 0 and study.saved["plan"]["seeds"] == 30
+    assert study.again("--print-commands --seeds 1") == 0 and study.saved["plan"]["seeds"] == 2
+    assert study.again("--print-commands GIOU.ACCUMULATION_STEPS 2") == 0
+    for seed in (3, 4):
+        test = generate_shapes(study.data, f"test{seed}", 4, seed=seed, size=64)
+        assert study.again(f"--print-commands --test {test}") == 0
+        assert study.saved["plan"]["scored_on"]["test"] == str(test)
+
+
+def test_a_test_set_that_was_trained_on_is_refused(study, capsys):
+    assert study(f"--print-commands --test {study.data / 'train.json'}") == 1
+    assert "--test has the images of --train" in capsys.readouterr().err

@@ -43,6 +43,7 @@ def test_divergence_under_a_scheduler_is_collected_as_a_result(study, capsys):
     assert study.again("--report-only") == 0 and study.saved["findings"]["complete"]
     assert "diverged in 1 of 3 runs. Its scores leave those out" in study.page
     assert "diverged at iteration" in study.page
+    assert study.saved["findings"]["verdict"]["headline"].startswith("giou:1e+30 diverged.")
 
 
 def test_a_study_outlives_a_divergence_and_then_has_nothing_left_to_run(study, capsys, monkeypatch):

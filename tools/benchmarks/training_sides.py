@@ -17,6 +17,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
+from detectron2 import solver
 from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog, build_detection_train_loader, get_detection_dataset_dicts
 from detectron2.data.datasets import load_coco_json
@@ -52,12 +53,14 @@ def our_training(cfg: CfgNode, without: str = "") -> Steps:
         speed.tune_process()
     if without == "winograd":
         winograd.FEWEST_CHANNELS = sys.maxsize
+    if without == "optimizer":
+        speed.build_optimizer = solver.build_optimizer
     seed_all_rng(cfg.SEED)
     plain = cfg.clone()
     plain.GIOU.ACCELERATE = False
     model = make_model(plain, read_trained(cfg.MODEL.WEIGHTS), fine_tune=True)
     speed.accelerate(model, [name for name in speed.REWRITES if name != without])
-    trainer = Trainer(plain if without == "optimizer" else cfg, model, training_batches(cfg))
+    trainer = Trainer(cfg, model, training_batches(cfg))
     with (
         load(trainer.batches, range(cfg.SOLVER.MAX_ITER), cfg.DATALOADER.NUM_WORKERS) as batches,
         trainer.storage,
