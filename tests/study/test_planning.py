@@ -34,7 +34,7 @@ def test_words_become_losses_with_their_weights():
         ("--seeds 0", {}, "--seeds must be"),
         ("--jobs 0", {}, "--jobs must be"),
         ("--test nowhere.json", {}, "no such file"),
-        ("--test {data}/val.json", {}, "could confirm nothing"),
+        ("--test {data}/val.json", {}, "has the images of --val"),
         ("", {"SEED": 4}, "use --seeds"),
         ("", {LOSS_WEIGHT: 4}, "use --losses"),
         ("", {"DATASETS.TEST": ()}, "pass --train and --val"),
