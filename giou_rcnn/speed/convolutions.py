@@ -6,21 +6,32 @@ from detectron2.modeling.backbone.resnet import BottleneckBlock
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from giou_rcnn.speed.cpu_convolution import CpuConvolution, scaled, suits_cpu_kernels
+from giou_rcnn.speed.cpu_convolution import CpuConvolution, Layer, scaled
 from giou_rcnn.speed.patching import behaves_as, override
+from giou_rcnn.speed.precision import has_native_bf16
+from giou_rcnn.speed.products import mkl_is_slow
 
 
-def rewrite(module: Conv2d | BottleneckBlock) -> None:
-    if _is_stock_conv(module):
+def rewrite(module: Conv2d | BottleneckBlock | nn.Linear) -> None:
+    if is_stock_conv(module):
+        module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
         override(module, "forward", _conv_forward)
     elif behaves_as(module, BottleneckBlock, "forward") and all(
-        _is_stock_conv(conv) and conv.activation is None for conv in module.children()
+        is_stock_conv(conv) and conv.activation is None for conv in module.children()
     ):
         override(module, "forward", _bottleneck_forward)
+    elif behaves_as(module, nn.Linear, "forward"):
+        override(module, "forward", _linear_forward)
 
 
-def _is_stock_conv(module: nn.Module) -> bool:
+def is_stock_conv(module: nn.Module) -> bool:
     return behaves_as(module, Conv2d, "forward")
+
+
+def scale_and_shift(norm: FrozenBatchNorm2d, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """norm(y + bias) is y * scale + shift."""
+    scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+    return scale, norm.bias + scale * (-norm.running_mean if bias is None else bias - norm.running_mean)
 
 
 def _conv_forward(self: Conv2d, x: Tensor) -> Tensor:
@@ -39,17 +50,38 @@ def _bottleneck_forward(self: BottleneckBlock, x: Tensor) -> Tensor:
     return _convolve(self.conv3, narrow, relu=True, residual=shortcut)
 
 
+def _linear_forward(self: nn.Linear, x: Tensor) -> Tensor:
+    if x.dim() != 2 or not len(x) or _cpu_kernels_type(x) != x.dtype or not mkl_is_slow(x):
+        return nn.Linear.forward(self, x)
+    maps, weight = x[:, :, None, None], self.weight[:, :, None, None]
+    return CpuConvolution.apply(maps, weight, None, self.bias, None, Layer()).flatten(1)
+
+
+def _cpu_kernels_type(x: Tensor) -> torch.dtype | None:
+    """The type that a layer on `x` computes in, if our CPU kernels have it."""
+    if x.device.type != "cpu":
+        return None
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
+    native = dtype in (torch.float32, torch.float64) or (
+        dtype == torch.bfloat16 and has_native_bf16(x.device)
+    )
+    return dtype if native else None
+
+
 def _convolve(conv: Conv2d, x: Tensor, relu: bool, residual: Tensor | None = None) -> Tensor:
     x = x.contiguous(memory_format=torch.channels_last)
     weight, scale, shift, norm = conv.weight, None, conv.bias, conv.norm
     if type(norm) is FrozenBatchNorm2d:
         # Folded on every call. Baked into the parameter, the scale would change its learning rate and
         # weight decay; cached, it would be stale once a checkpoint loads.
-        scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
-        shift = norm.bias + scale * (-norm.running_mean if shift is None else shift - norm.running_mean)
-        norm = None
-    if norm is None and suits_cpu_kernels(conv, x):
-        return CpuConvolution.apply(x, weight, scale, shift, residual, conv.stride, conv.padding, relu)
+        (scale, shift), norm = scale_and_shift(norm, shift), None
+
+    ordinary = conv.groups == 1 and conv.dilation == (1, 1) and not isinstance(conv.padding, str)
+    if ordinary and norm is None and (dtype := _cpu_kernels_type(x)):
+        residual = None if residual is None else residual.to(dtype)
+        return CpuConvolution.apply(
+            x.to(dtype), weight, scale, shift, residual, Layer(conv.stride, conv.padding, relu)
+        )
 
     x = F.conv2d(x, scaled(weight, scale), shift, conv.stride, conv.padding, conv.dilation, conv.groups)
     if norm is not None:

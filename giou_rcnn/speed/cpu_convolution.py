@@ -1,32 +1,29 @@
-"""A full-precision CPU convolution that takes the fastest kernel for each of its three products.
+"""A CPU convolution that takes the fastest kernel for each of its three products.
 
-The choice depends on shapes alone, never on timing, so that a run can be repeated bit for bit.
+The choice depends on shapes and the CPU's features, never on timing, so that a run can be repeated bit for bit.
 """
 
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from giou_rcnn.speed import winograd
 from giou_rcnn.speed.pixels import as_maps, as_rows
+from giou_rcnn.speed.products import mkl_is_slow, product
 
 Pair = tuple[int, int]
+Gradients = tuple[Tensor | None, Tensor | None]
 
 FEWEST_SPARSE_PIXELS = 8192
 
 
-def suits_cpu_kernels(conv: nn.Conv2d, x: Tensor) -> bool:
-    return (
-        x.device.type == "cpu"
-        and x.dtype in (torch.float32, torch.float64)
-        and not torch.is_autocast_enabled("cpu")
-        and conv.groups == 1
-        and conv.dilation == (1, 1)
-        and not isinstance(conv.padding, str)
-    )
+class Layer(NamedTuple):
+    stride: Pair = (1, 1)
+    padding: Pair = (0, 0)
+    relu: bool = False
 
 
 def scaled(weight: Tensor, scale: Tensor | None) -> Tensor:
@@ -34,108 +31,119 @@ def scaled(weight: Tensor, scale: Tensor | None) -> Tensor:
 
 
 class _Direct:
-    """oneDNN, but for the weight gradient, where its channels-last kernel is slower than a matrix product."""
+    """oneDNN's convolution, except for the weight gradients that a matrix product gives faster."""
 
-    def __init__(self, x: Tensor, weight: Tensor, scale: Tensor | None, stride: Pair, padding: Pair) -> None:
-        self.x, self.weight, self.scale, self.stride, self.padding = x, weight, scale, stride, padding
+    def __init__(self, x: Tensor, weight: Tensor, scale: Tensor | None, layer: Layer) -> None:
+        self.x, self.weight, self.scale, self.layer = x, weight, scale, layer
 
-    def forward(self, shift: Tensor | None) -> Tensor:
-        return F.conv2d(self.x, scaled(self.weight, self.scale), shift, self.stride, self.padding)
+    def _folded(self) -> Tensor:
+        return scaled(self.weight, self.scale).to(self.x.dtype)
 
-    def gradients(
-        self, grad: Tensor, needs_x: bool, needs_weight: bool
-    ) -> tuple[Tensor | None, Tensor | None]:
-        grad_x = grad_weight = None
-        if needs_x:
-            weight = scaled(self.weight, self.scale)
-            grad_x = torch.ops.aten.convolution_backward(
-                grad,
-                self.x,
-                weight,
-                None,
-                self.stride,
-                self.padding,
-                (1, 1),
-                False,
-                (0, 0),
-                1,
-                (True, False, False),
-            )[0]
-        if needs_weight:
-            windows = self._windows(self._padded_x()).movedim(3, 5)
-            product = as_rows(grad).T @ windows.flatten(3).flatten(0, 2)
-            grad_weight = scaled(product.unflatten(1, windows.shape[3:]).movedim(3, 1), self.scale)
-        return grad_x, grad_weight
+    def forward(self, shift: Tensor | None, residual: Tensor | None) -> Tensor:
+        (stride, padding, relu), x = self.layer, self.x
+        if x.dtype == torch.float64 or not torch.backends.mkldnn.is_available():
+            return self._finish(F.conv2d(x, self._folded(), shift, stride, padding), residual)
+        shift = None if shift is None else shift.to(x.dtype)
+        fused, arguments = torch.ops.mkldnn._convolution_pointwise, (self._folded(), shift, padding, stride)
+        if residual is None:
+            return fused(x, *arguments, (1, 1), 1, "relu" if relu else "none", [], "")
+        return fused.binary(x, residual, *arguments, (1, 1), 1, "add", None, "relu" if relu else None, [], "")
+
+    def _finish(self, y: Tensor, residual: Tensor | None) -> Tensor:
+        if residual is not None:
+            y += residual
+        return y.relu_() if self.layer.relu else y
+
+    def gradients(self, grad: Tensor, needs_x: bool, needs_weight: bool) -> Gradients:
+        pointwise = self.weight.shape[2:] == self.layer.stride == (1, 1)
+        by_product = pointwise if grad.dtype == torch.bfloat16 else not mkl_is_slow(grad)
+        geometry = self.layer.stride, self.layer.padding, (1, 1), False, (0, 0), 1
+        wanted = needs_x, needs_weight and not by_product, False
+        grad_x, grad_weight, _ = torch.ops.aten.convolution_backward(
+            grad, self.x, self._folded(), None, *geometry, wanted
+        )
+        if not needs_weight:
+            return grad_x, None
+        if by_product:
+            grad_weight = self._weight_gradient(as_rows(grad))
+        return grad_x, scaled(grad_weight.to(self.weight.dtype), self.scale)
+
+    def _weight_gradient(self, grad_rows: Tensor) -> Tensor:
+        return as_maps(product(grad_rows.T, self._window_rows()), self.weight.shape)
 
     def _padded_x(self) -> Tensor:
-        rows, columns = self.padding
+        rows, columns = self.layer.padding
         return F.pad(self.x, (columns, columns, rows, rows)) if rows or columns else self.x
 
     def _windows(self, padded: Tensor) -> Tensor:
-        """A view, (N, H, W, C, kernel height, kernel width), of what each output pixel reads."""
-        height, width = self.weight.shape[2:]
-        return padded.unfold(2, height, self.stride[0]).unfold(3, width, self.stride[1]).movedim(1, 3)
+        """A view, (N, H, W, kernel height, kernel width, C), of what each output pixel reads."""
+        (height, width), (down, across) = self.weight.shape[2:], self.layer.stride
+        return padded.unfold(2, height, down).unfold(3, width, across).movedim(1, 5)
+
+    def _window_rows(self) -> Tensor:
+        return self._windows(self._padded_x()).flatten(3).flatten(0, 2)
 
 
 class _MatrixProducts(_Direct):
     """For a map smaller than its weights, which are then neither scaled nor reordered."""
 
-    def forward(self, shift: Tensor | None) -> Tensor:
+    def _matrix(self) -> Tensor:
+        return self.weight.movedim(1, 3).flatten(1).to(self.x.dtype)
+
+    def forward(self, shift: Tensor | None, residual: Tensor | None) -> Tensor:
         windows = self._windows(self._padded_x())
-        rows = windows.flatten(3).flatten(0, 2) @ self.weight.flatten(1).T
+        rows = product(windows.flatten(3).flatten(0, 2), self._matrix().T)
         if self.scale is not None:
-            rows *= self.scale
+            rows = rows * self.scale
         if shift is not None:
             rows += shift
         images, height, width = windows.shape[:3]
-        return as_maps(rows, (images, len(self.weight), height, width))
+        y = as_maps(rows.to(self.x.dtype), (images, len(self.weight), height, width))
+        return self._finish(y, residual)
 
-    def gradients(
-        self, grad: Tensor, needs_x: bool, needs_weight: bool
-    ) -> tuple[Tensor | None, Tensor | None]:
-        rows = as_rows(grad) if self.scale is None else as_rows(grad) * self.scale
+    def gradients(self, grad: Tensor, needs_x: bool, needs_weight: bool) -> Gradients:
+        rows = as_rows(grad) if self.scale is None else (as_rows(grad) * self.scale).to(grad.dtype)
+        grad_x = self._add_windows(product(rows, self._matrix())) if needs_x else None
+        return grad_x, self._weight_gradient(rows) if needs_weight else None
+
+    def _add_windows(self, values: Tensor) -> Tensor:
         padded = self._padded_x()
-        grad_x = self._add_windows(rows @ self.weight.flatten(1), padded) if needs_x else None
-        if not needs_weight:
-            return grad_x, None
-        return grad_x, (rows.T @ self._windows(padded).flatten(3).flatten(0, 2)).view_as(self.weight)
-
-    def _add_windows(self, values: Tensor, padded: Tensor) -> Tensor:
-        if self.weight.shape[2:] == self.stride == (1, 1):
+        if self.weight.shape[2:] == self.layer.stride == (1, 1):
             total = as_maps(values, padded.shape)
         else:
             total = torch.zeros_like(padded)
             windows = self._windows(total)
             for row, column in itertools.product(*map(range, self.weight.shape[2:])):
-                windows[..., row, column].add_(values.view_as(windows)[..., row, column])
-        (top, left), (height, width) = self.padding, self.x.shape[2:]
+                windows[..., row, column, :].add_(values.view_as(windows)[..., row, column, :])
+        (top, left), (height, width) = self.layer.padding, self.x.shape[2:]
         return total[:, :, top : top + height, left : left + width]
 
 
 class _Winograd(_Direct):
-    def forward(self, shift: Tensor | None) -> Tensor:
-        return winograd.convolve(self.x, scaled(self.weight, self.scale), shift)
+    def forward(self, shift: Tensor | None, residual: Tensor | None) -> Tensor:
+        return self._finish(winograd.convolve(self.x, self._folded(), shift), residual)
 
-    def gradients(
-        self, grad: Tensor, needs_x: bool, needs_weight: bool
-    ) -> tuple[Tensor | None, Tensor | None]:
+    def gradients(self, grad: Tensor, needs_x: bool, needs_weight: bool) -> Gradients:
         # A large map without a norm is typically an FPN output, with gradient only under RoIs and anchors.
         maybe_sparse = self.scale is None and self.x[0, 0].numel() >= FEWEST_SPARSE_PIXELS
-        grad_x, grad_weight = winograd.gradients(grad, self.x, scaled(self.weight, self.scale), maybe_sparse)
+        grad_x, grad_weight = winograd.gradients(grad, self.x, self._folded(), maybe_sparse)
         return grad_x, scaled(grad_weight, self.scale)
 
 
-def _kernels(x: Tensor, weight: Tensor, scale: Tensor | None, stride: Pair, padding: Pair) -> _Direct:
+def _kernels(x: Tensor, weight: Tensor, scale: Tensor | None, layer: Layer) -> _Direct:
     kind = _Direct
-    if weight.shape[2:] == (3, 3) and stride == padding == (1, 1) and winograd.pays(x, weight):
+    if weight.shape[2:] == (3, 3) and layer.stride == layer.padding == (1, 1) and winograd.pays(x, weight):
         kind = _Winograd
-    elif x[:, 0, :: stride[0], :: stride[1]].numel() <= len(weight):
+    elif x[:, 0, :: layer.stride[0], :: layer.stride[1]].numel() <= len(weight):
         kind = _MatrixProducts
-    return kind(x, weight, scale, stride, padding)
+    return kind(x, weight, scale, layer)
 
 
 class CpuConvolution(torch.autograd.Function):
-    """relu(conv(x, weight) * scale + shift + residual), on channels-last maps. `scale` is a constant."""
+    """relu(conv(x, weight) * scale + shift + residual), on channels-last maps, in the type of `x`.
+
+    `scale` is a constant.
+    """
 
     @staticmethod
     def forward(
@@ -145,18 +153,13 @@ class CpuConvolution(torch.autograd.Function):
         scale: Tensor | None,
         shift: Tensor | None,
         residual: Tensor | None,
-        stride: Pair,
-        padding: Pair,
-        relu: bool,
+        layer: Layer,
     ) -> Tensor:
         # Detached, because autograd refuses a later in-place change to a view made here.
-        y = _kernels(x, weight, scale, stride, padding).forward(shift).detach()
-        if residual is not None:
-            y += residual
-        if relu:
-            y.relu_()
-        ctx.save_for_backward(x, weight, scale, y if relu else None)
-        ctx.geometry = stride, padding
+        with torch.autocast("cpu", enabled=False):
+            y = _kernels(x, weight, scale, layer).forward(shift, residual).detach()
+        ctx.save_for_backward(x, weight, scale, y if layer.relu else None)
+        ctx.layer = layer
         return y
 
     @staticmethod
@@ -166,6 +169,6 @@ class CpuConvolution(torch.autograd.Function):
         grad = grad.contiguous(memory_format=torch.channels_last)
         if y is not None:
             grad = torch.ops.aten.threshold_backward(grad, y, 0)
-        grad_x, grad_weight = _kernels(x, weight, scale, *ctx.geometry).gradients(grad, needs_x, needs_weight)
+        grad_x, grad_weight = _kernels(x, weight, scale, ctx.layer).gradients(grad, needs_x, needs_weight)
         grad_shift = as_rows(grad).sum(0) if needs_shift else None
-        return grad_x, grad_weight, None, grad_shift, grad if needs_residual else None, None, None, None
+        return grad_x, grad_weight, None, grad_shift, grad if needs_residual else None, None

@@ -23,16 +23,17 @@ def starts_of(counts: Tensor) -> Tensor:
 class WeightedGather(torch.autograd.Function):
     """`sum_rows` over `stack_levels(levels)`, where `outputs[k]` is the output that entry k adds to.
 
-    It sums in the dtype of `weights`. Only the levels receive a gradient.
+    Only the levels receive a gradient.
     """
 
     @staticmethod
     def forward(
         ctx: Any, rows: Tensor, weights: Tensor, starts: Tensor, outputs: Tensor, *levels: Tensor
     ) -> Tensor:
+        weights = weights.to(levels[0].dtype)
         ctx.save_for_backward(rows, weights, outputs)
         ctx.shapes = [level.shape for level in levels]
-        return sum_rows(stack_levels(levels, weights.dtype), rows, weights, starts).to(levels[0].dtype)
+        return sum_rows(stack_levels(levels), rows, weights, starts)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -40,6 +41,5 @@ class WeightedGather(torch.autograd.Function):
         sizes = [images * height * width for images, _, height, width in ctx.shapes]
         rows, order = rows.sort(stable=True)
         counts = rows.new_zeros(sum(sizes)).index_add_(0, rows, torch.ones_like(rows))
-        table = grad.to(weights.dtype).contiguous()
-        summed = sum_rows(table, outputs[order], weights[order], starts_of(counts)).to(grad.dtype)
+        summed = sum_rows(grad.contiguous(), outputs[order], weights[order], starts_of(counts))
         return (None, None, None, None, *map(as_maps, summed.split(sizes), ctx.shapes))

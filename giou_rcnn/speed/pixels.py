@@ -15,12 +15,10 @@ def as_maps(rows: Tensor, shape: tuple[int, ...]) -> Tensor:
     return rows.view(images, height, width, channels).permute(0, 3, 1, 2)
 
 
-def stack_levels(levels: list[Tensor] | tuple[Tensor, ...], dtype: torch.dtype) -> Tensor:
+def stack_levels(levels: list[Tensor] | tuple[Tensor, ...]) -> Tensor:
     """The rows of every level, one level after another."""
     rows = [as_rows(level) for level in levels]
-    if len(rows) == 1:
-        return rows[0].to(dtype).contiguous()
-    return torch.cat(rows, out=rows[0].new_empty(0, dtype=dtype))
+    return rows[0].contiguous() if len(rows) == 1 else torch.cat(rows)
 
 
 def level_layout(levels: list[Tensor]) -> Tensor:

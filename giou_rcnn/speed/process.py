@@ -3,6 +3,7 @@
 import ctypes
 import platform
 
+M_MXFAST = 1
 M_TRIM_THRESHOLD = -1
 M_MMAP_MAX = -4
 
@@ -16,3 +17,4 @@ def tune_process() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_MAX, 0)
         libc.mallopt(M_TRIM_THRESHOLD, -1)
+        libc.mallopt(M_MXFAST, 0)  # small freed blocks that never merge keep the large ones apart

@@ -97,7 +97,9 @@ def _predict_at(head: StandardRPNHead, levels: list[Tensor], anchors: Tensor) ->
     """The logits (N * S,) and deltas (N * S, 4) of the anchors with the given (N, S) indices."""
     per_pixel = head.objectness_logits.out_channels
     patches = _patches(levels, anchors // per_pixel)
-    hidden = at_least_fp32(F.linear(patches, head.conv.weight.flatten(1), head.conv.bias).relu())
+    hidden = at_least_fp32(
+        F.linear(patches, head.conv.weight.movedim(1, 3).flatten(1), head.conv.bias).relu()
+    )
     with autocast(hidden.device, torch.float32):
         logits, deltas = (
             F.linear(hidden, layer.weight.flatten(1), layer.bias).view(len(hidden), per_pixel, -1)
@@ -108,7 +110,7 @@ def _predict_at(head: StandardRPNHead, levels: list[Tensor], anchors: Tensor) ->
 
 
 def _patches(levels: list[Tensor], pixels: Tensor) -> Tensor:
-    """(N * S, C * 9): the zero-padded patches around (N, S) pixels, numbered through one image's levels."""
+    """(N * S, 9 * C): the zero-padded patches around (N, S) pixels, numbered through one image's levels."""
     images, device = len(pixels), pixels.device
     layout = level_layout(levels)
     level = torch.bucketize(pixels * images, layout[:, 0].contiguous(), right=True) - 1
@@ -119,7 +121,6 @@ def _patches(levels: list[Tensor], pixels: Tensor) -> Tensor:
     inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
     image = torch.arange(images, device=device)[:, None, None]
     rows = (first_row + (image * height + y) * width + x).where(inside, 0).flatten()
-    weights = at_least_fp32(inside.flatten().to(levels[0].dtype))
     starts = torch.arange(len(rows) + 1, device=device)
-    patches = WeightedGather.apply(rows, weights, starts, starts[:-1], *levels)
-    return patches.view(pixels.numel(), 9, -1).mT.flatten(1)
+    patches = WeightedGather.apply(rows, inside.flatten(), starts, starts[:-1], *levels)
+    return patches.view(pixels.numel(), -1)

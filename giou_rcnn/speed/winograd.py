@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from giou_rcnn.speed.gather import starts_of, sum_rows
 from giou_rcnn.speed.pixels import as_maps, as_rows
+from giou_rcnn.speed.products import grouped_product
 
 _INPUT = [
     [4, 0, -5, 0, 1, 0],
@@ -45,14 +46,14 @@ class _GatheringTransform:
         self._coefficients = F.one_hot(self._columns).T * matrix[nonzero]
 
     def __call__(self, pixels: Tensor, rows: Tensor) -> Tensor:
-        """(P, C) pixels and (T, K) rows of them -> (36, T, C). Row P reads as zeros."""
+        """(P, C) pixels and (T, K) rows of them -> (T, 36, C). Row P reads as zeros."""
         last = len(pixels) - 1
         weights = (rows <= last).to(pixels.dtype) @ self._coefficients.to(pixels.dtype)
         entries = rows.clamp(max=last).gather(1, self._columns.expand(len(rows), -1))
         sums = sum_rows(
             pixels, entries.flatten(), weights.flatten(), starts_of(self._counts.repeat(len(rows)))
         )
-        return sums.view(len(rows), 36, -1).transpose(0, 1)
+        return sums.view(len(rows), 36, -1)
 
 
 WEIGHT, OUTPUT = _on_both_axes(_WEIGHT) / 24**2, _on_both_axes(_OUTPUT)
@@ -65,15 +66,16 @@ _transform_windows, _transform_tiles = (
 def pays(x: Tensor, weight: Tensor) -> bool:
     """Narrow layers spend more on transforming the maps than they save, and small maps on the weights."""
     images, _, height, width = x.shape
-    return min(weight.shape[:2]) >= FEWEST_CHANNELS and images * height * width >= FEWEST_PIXELS
+    precise = x.dtype != torch.bfloat16  # the transforms magnify rounding errors
+    return precise and min(weight.shape[:2]) >= FEWEST_CHANNELS and images * height * width >= FEWEST_PIXELS
 
 
 def convolve(x: Tensor, weight: Tensor, shift: Tensor | None) -> Tensor:
     """conv2d(x, weight, shift, padding=1), channels-last."""
-    pixels, kernel = as_rows(x), _transform_weight(WEIGHT, weight).mT
+    pixels, kernel = as_rows(x), _transform_weight(WEIGHT, weight)
     output = _Output(x, len(weight), x.new_empty)
     for windows in _groups(_windows(x)):
-        tiles = _transform_back(_transform_windows(pixels, windows) @ kernel)
+        tiles = _transform_back(grouped_product(_transform_windows(pixels, windows), kernel))
         if shift is not None:
             tiles += shift
         output.write(windows, tiles)
@@ -88,27 +90,31 @@ def gradients(grad: Tensor, x: Tensor, weight: Tensor, maybe_sparse: bool) -> tu
     """
     grad_pixels, pixels, all_windows = as_rows(grad), as_rows(x), _windows(x)
     flipped = WEIGHT.flip(1).to(x.dtype)
-    kernel = _transform_weight(flipped, weight)
+    kernel = _transform_weight(flipped, weight.transpose(0, 1))
     if maybe_sparse:
         has_gradient = F.pad(torch.linalg.vector_norm(grad_pixels, dim=1) != 0, (0, 1))
         all_windows = all_windows[has_gradient[all_windows].any(dim=1)]
     grad_x = _Output(x, x.shape[1], x.new_zeros if maybe_sparse else x.new_empty)
-    grad_kernel = torch.zeros_like(kernel)
+    grad_kernel = x.new_zeros(36, *weight.shape[:2])
     for windows in _groups(all_windows):
         transformed = _transform_windows(grad_pixels, windows)
-        grad_x.write(windows, _transform_back(transformed @ kernel))
-        grad_kernel.baddbmm_(transformed.mT, _transform_tiles(pixels, _tiles(windows)))
-    return grad_x.maps(), (flipped.T @ grad_kernel.flatten(1)).T.reshape(weight.shape)
+        grad_x.write(windows, _transform_back(grouped_product(transformed, kernel)))
+        grad_kernel.baddbmm_(
+            transformed.permute(1, 2, 0), _transform_tiles(pixels, _tiles(windows)).transpose(0, 1)
+        )
+    return grad_x.maps(), (flipped.T @ grad_kernel.flatten(1)).view(3, 3, *weight.shape[:2]).permute(
+        2, 3, 0, 1
+    )
 
 
 def _transform_weight(matrix: Tensor, weight: Tensor) -> Tensor:
     """(O, I, 3, 3) -> (36, O, I)."""
-    return (matrix.to(weight.dtype) @ weight.reshape(-1, 9).T).view(36, *weight.shape[:2])
+    return (matrix.to(weight.dtype) @ weight.permute(2, 3, 0, 1).reshape(9, -1)).view(36, *weight.shape[:2])
 
 
 def _transform_back(products: Tensor) -> Tensor:
-    """(36, T, C) -> (T, 16, C)."""
-    return torch.bmm(OUTPUT.to(products.dtype).expand(products.shape[1], -1, -1), products.transpose(0, 1))
+    """(T, 36, C) -> (T, 16, C)."""
+    return torch.bmm(OUTPUT.to(products.dtype).expand(len(products), -1, -1), products)
 
 
 def _windows(x: Tensor) -> Tensor:

@@ -1,0 +1,30 @@
+"""Matrix products on a CPU. torch gives fp32 ones to MKL, which leaves AVX-512 unused on AMD; oneDNN uses it."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+WIDE_VECTORS = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def mkl_is_slow(operand: Tensor) -> bool:
+    return WIDE_VECTORS and operand.dtype == torch.float32
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """(M, K) @ (K, N), without gradient."""
+    if not mkl_is_slow(left):
+        return left @ right
+    # With other strides, oneDNN falls back on a reference loop.
+    columns = right.T if right.T.is_contiguous() else right.contiguous().T
+    return torch.ops.mkldnn._linear_pointwise(left.contiguous(), columns, None, "none", [], "")
+
+
+def grouped_product(rows: Tensor, weights: Tensor) -> Tensor:
+    """(M, G, K) and (G, N, K) -> (M, G, N): each group of rows through its own linear layer."""
+    if not mkl_is_slow(rows):
+        return (rows.transpose(0, 1) @ weights.mT).transpose(0, 1)
+    count, groups, _ = rows.shape
+    pixels = rows.view(1, count, 1, -1).permute(0, 3, 1, 2)
+    maps = F.conv2d(pixels, weights.flatten(0, 1)[:, :, None, None], groups=groups)
+    return maps.permute(0, 2, 3, 1).reshape(count, groups, -1)
