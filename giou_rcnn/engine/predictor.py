@@ -23,7 +23,7 @@ from giou_rcnn.engine.run_folder import read_trained
 from giou_rcnn.engine.samples import Sample, SampleMaker
 from giou_rcnn.engine.settings import check_settings
 from giou_rcnn.engine.threads import map_ahead
-from giou_rcnn.engine.trainer import in_precision
+from giou_rcnn.engine.trainer import compute_dtype, in_precision
 from giou_rcnn.engine.weights import make_model
 from giou_rcnn.errors import UserError
 
@@ -72,6 +72,8 @@ class Predictor:
             speed.tune_process()
         self.class_names: list[str] = self.cfg.GIOU.CLASS_NAMES
         self.model: GeneralizedRCNN = make_model(self.cfg, checkpoint).eval()
+        if self.cfg.GIOU.ACCELERATE:
+            speed.bake(self.model, compute_dtype(self.cfg))
         self._maker = SampleMaker(self.cfg, augment=False)
 
     def __str__(self) -> str:
@@ -91,7 +93,9 @@ class Predictor:
         """
         if batch_size < 1:
             raise UserError(f"The batch size must be 1 or more, not {batch_size}")
-        return self._in_batches(images, batch_size)
+        # Kernels follow the batch's size, and in bf16 their rounding shows. A CPU loses little without batches.
+        singly = self.model.device.type == "cpu" and compute_dtype(self.cfg) != torch.float32
+        return self._in_batches(images, 1 if singly else batch_size)
 
     def _in_batches(self, images: Iterable[ImageSource], batch_size: int) -> Iterator[Prediction | UserError]:
         window_size = 2 * batch_size  # so that a mix of upright and wide photos still fills batches

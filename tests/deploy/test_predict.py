@@ -76,6 +76,14 @@ def test_only_equal_shapes_share_a_batch_and_it_changes_nothing(predictor, monke
     assert batches == [[60, 120, 30], [50, 100], [75], [90]]
 
 
+def test_in_bf16_other_images_do_not_even_change_the_rounding(predictor):
+    reduced = Predictor(predictor.checkpoint, 0, ["GIOU.PRECISION", "bf16"])
+    images = [probe_image(size, size) for size in (60, 70, 80, 90)]
+    for image, batched in zip(images, reduced.many(images), strict=True):
+        assert len(batched.boxes)
+        np.testing.assert_array_equal(batched.boxes, reduced(image).boxes)
+
+
 def test_reading_keeps_a_bounded_distance_ahead(predictor):
     images = iter([probe_image(20, 20)] * 100)
     next(predictor.many(images, 2))

@@ -7,6 +7,7 @@ import os
 import platform
 import warnings
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
@@ -100,28 +101,36 @@ def _check_equality(args: argparse.Namespace) -> None:
         raise SystemExit("The accelerated model differs from stock.")
 
 
-def _time_training(args: argparse.Namespace, case: str, batch: int, precision: str) -> None:
-    cfg = _config(args, case, batch, precision)
-    steps, batches = _steps_per_turn(cfg), sides.training_batches(cfg)
+def _time_training(args: argparse.Namespace, case: str, batch: int) -> None:
+    """All precisions take turns together, since our default is also compared with stock's, which is fp32."""
+    configs = {name: _config(args, case, batch, name) for name in _precisions(args.device)}
+    steps, batches = _steps_per_turn(configs["fp32"]), sides.training_batches(configs["fp32"])
     files = [Path(file) for step in range(args.turns * steps + 2) for file in batches.files(step)]
-    with (
-        sides.started(sides.stock_training, cfg, files) as stock,
-        sides.started(sides.our_training, cfg) as ours,
-    ):
-        both = stock, ours
-        slow, fast = _take_turns(both, args.turns, steps)
-        large, small = (side.peak_megabytes() for side in both)
-        # Counting takes a step of its own, which is dear at full size on a CPU.
-        syncs = " / ".join(str(side.syncs()) for side in both) if steps > 1 else ""
-    _print_row(
-        f"{case}, batch {batch}, {precision}",
-        f"{slow:.3f} / {fast:.3f}",
-        f"{slow / fast:.2f}x",
-        f"{large:.0f} / {small:.0f} ({small / large:.2f}x)",
-        f"{stock.start_up:.1f} / {ours.start_up:.1f}",
-        f"{stock.first_step:.1f} / {ours.first_step:.1f}",
-        syncs,
-    )
+    with ExitStack() as stack:
+        running = [
+            stack.enter_context(side)
+            for cfg in configs.values()
+            for side in (
+                sides.started(sides.stock_training, cfg, files),
+                sides.started(sides.our_training, cfg),
+            )
+        ]
+        times = _take_turns(running, args.turns, steps)
+        for place, precision in enumerate(configs):
+            pair = slice(2 * place, 2 * place + 2)
+            (stock, ours), (slow, fast) = running[pair], times[pair]
+            large, small = stock.peak_megabytes(), ours.peak_megabytes()
+            _print_row(
+                f"{case}, batch {batch}, {precision}",
+                f"{slow:.3f} / {fast:.3f}",
+                f"{slow / fast:.2f}x",
+                f"{times[0] / fast:.2f}x",
+                f"{large:.0f} / {small:.0f} ({small / large:.2f}x)",
+                f"{stock.start_up:.1f} / {ours.start_up:.1f}",
+                f"{stock.first_step:.1f} / {ours.first_step:.1f}",
+                # Counting takes a step of its own, which is dear at full size on a CPU.
+                f"{stock.syncs()} / {ours.syncs()}" if steps > 1 else "",
+            )
 
 
 def _time_inference(args: argparse.Namespace, run: Path, full_size: bool, precision: str) -> None:
@@ -170,10 +179,17 @@ def main(argv: Sequence[str]) -> None:
     if "equality" in args.parts:
         _check_equality(args)
     if "training" in args.parts:
-        columns = "Step, s", "Speed-up", "Peak memory, MB", "Start-up, s", "First step, s", "Syncs"
-        _print_header("Training, stock / ours", "Case", *columns)
-        for case, batch, precision in itertools.product(args.cases, args.batches, _precisions(args.device)):
-            _time_training(args, case, batch, precision)
+        columns = (
+            "Step, s",
+            "Speed-up",
+            "Over stock's fp32",
+            "Peak memory, MB",
+            "Start-up, s",
+            "First step, s",
+        )
+        _print_header("Training, stock / ours", "Case", *columns, "Syncs")
+        for case, batch in itertools.product(args.cases, args.batches):
+            _time_training(args, case, batch)
     if "inference" in args.parts and not args.runs:
         print("\nInference is not timed: it needs trained models, named with --runs.")
     elif "inference" in args.parts:
