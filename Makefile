@@ -2,6 +2,8 @@ BIN := .conda/bin
 # The stamps live in the environment, so that deleting it starts the set-up over.
 CREATED := .conda/.created
 INSTALLED := .conda/.installed
+OPENCV := .conda/.opencv
+PIP_INSTALL := $(BIN)/python -m pip install --quiet --root-user-action ignore --no-deps
 
 .PHONY: demo test lint setup
 
@@ -9,7 +11,7 @@ demo: setup
 	$(BIN)/giou-rcnn demo
 
 # The tests' models are tiny, so two processes of one thread beat one of two.
-test: setup
+test: setup $(OPENCV)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 lint: setup
@@ -20,7 +22,12 @@ lint: setup
 setup: $(INSTALLED)
 
 $(INSTALLED): $(CREATED) pyproject.toml
-	$(BIN)/python -m pip install --quiet --root-user-action ignore --no-deps --no-build-isolation --editable .
+	$(PIP_INSTALL) --no-build-isolation --editable .
+	touch $@
+
+# The tests' reference for YOLOv3. conda-forge's build would add ninety packages to every install.
+$(OPENCV): $(CREATED)
+	$(PIP_INSTALL) 'opencv-python-headless<5'
 	touch $@
 
 $(CREATED): environment.yml

@@ -12,11 +12,9 @@ from detectron2.config import CfgNode, get_cfg
 
 from giou_rcnn import hub
 from giou_rcnn.errors import UserError
+from giou_rcnn.families import FAMILIES, family_of
 from giou_rcnn.model_zoo import find_config
 from giou_rcnn.registration import register
-
-LOSS = "MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_TYPE"
-LOSS_WEIGHT = "MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_WEIGHT"
 
 
 def add_giou_config(cfg: CfgNode) -> None:
@@ -29,6 +27,30 @@ def add_giou_config(cfg: CfgNode) -> None:
     cfg.GIOU.IMAGES = ""  # where the training images are, if not in a usual place
     cfg.GIOU.VAL_IMAGES = ""
     cfg.GIOU.CLASS_NAMES = []  # filled in from the data
+
+    cfg.MODEL.DARKNET = CfgNode({"STEM_OUT_CHANNELS": 32, "NORM": "BN"})
+    cfg.MODEL.YOLO = yolo = CfgNode()
+    yolo.NUM_CLASSES = 80
+    # Widths and heights in pixels of the input, three for each of the strides 8, 16 and 32.
+    yolo.ANCHORS = [
+        [10, 13],
+        [16, 30],
+        [33, 23],
+        [30, 61],
+        [62, 45],
+        [59, 119],
+        [116, 90],
+        [156, 198],
+        [373, 326],
+    ]
+    yolo.CONV_DIMS = [128, 256, 512]
+    yolo.NORM = "BN"
+    yolo.BBOX_REG_LOSS_TYPE = "giou"
+    yolo.BBOX_REG_LOSS_WEIGHT = None  # the loss's own
+    yolo.IGNORE_THRESH = 0.7
+    yolo.SCORE_THRESH_TEST = 0.005
+    yolo.NMS_THRESH_TEST = 0.45
+    cfg.INPUT.YOLO = CfgNode({"JITTER": 0.3, "HUE": 0.1, "SATURATION": 1.5, "EXPOSURE": 1.5})
 
 
 def default_config() -> CfgNode:
@@ -45,6 +67,11 @@ def flatten(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         key = f"{prefix}{name}"
         settings.update(flatten(value, f"{key}.") if isinstance(value, Mapping) else {key: value})
     return settings
+
+
+def as_lists(value: Any) -> Any:
+    """For comparing settings: a stored config has lists in place of nested tuples."""
+    return [as_lists(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _coerce(key: str, value: Any, default: Any) -> Any:
@@ -69,8 +96,9 @@ def _coerce(key: str, value: Any, default: Any) -> Any:
 def apply_settings(cfg: CfgNode, settings: Mapping[str, Any]) -> None:
     """Set dotted keys. Changing the loss without naming a weight gives that loss's own."""
     current, defaults = flatten(cfg), flatten(default_config())
-    if LOSS in settings and settings[LOSS] != current[LOSS]:
-        settings = {LOSS_WEIGHT: None, **settings}
+    for family in FAMILIES.values():
+        if family.loss in settings and settings[family.loss] != current[family.loss]:
+            settings = {family.loss_weight: None, **settings}
     for key, value in settings.items():
         if key not in current:
             ending = [known for known in current if known.endswith(f".{key.upper()}")]
@@ -131,8 +159,7 @@ def load_config(name: str, overrides: Sequence[Any] = ()) -> CfgNode:
 
 def settle(cfg: CfgNode) -> None:
     """Write out what other settings imply, so that the config says what will run."""
-    from giou_rcnn.modeling.box_predictor import box_loss_weight
-
-    head = cfg.MODEL.ROI_BOX_HEAD
-    head.BBOX_REG_LOSS_WEIGHT = box_loss_weight(head.BBOX_REG_LOSS_TYPE, head.BBOX_REG_LOSS_WEIGHT)
+    family, settings = family_of(cfg), flatten(cfg)
+    weight = family.box_loss_weight(settings[family.loss], settings[family.loss_weight])
+    apply_settings(cfg, {family.loss_weight: weight})
     hub.meet_settings(cfg)

@@ -32,7 +32,7 @@ def install() -> None:
     """The zoo has no registry, but its functions call each other through their module."""
     from detectron2 import model_zoo
 
-    stock_file, stock_config = model_zoo.get_config_file, model_zoo.get_config
+    stock_file, stock_config, stock_get = model_zoo.get_config_file, model_zoo.get_config, model_zoo.get
     if hasattr(stock_file, "__wrapped__"):
         return
 
@@ -42,10 +42,31 @@ def install() -> None:
 
     @functools.wraps(stock_config)
     def get_config(config_path: str, trained: bool = False) -> Any:
+        if trained and config_path.startswith(PREFIX):
+            raise UserError(f"No trained weights are published for {config_path}")
+        if _is_yolo(config_path):  # stock's defaults lack its keys
+            from giou_rcnn.config import load_config
+
+            return load_config(config_path)
         cfg = stock_config(config_path, trained)
         if config_path.startswith(PREFIX):
             hub.meet_settings(cfg)
         return cfg
 
+    @functools.wraps(stock_get)
+    def get(config_path: str, trained: bool = False, device: str | None = None) -> Any:
+        if not _is_yolo(config_path):
+            return stock_get(config_path, trained, device)
+        from giou_rcnn.engine.checkpoint import read_checkpoint  # stock's cannot read Darknet's files
+        from giou_rcnn.engine.weights import make_model
+
+        cfg = get_config(config_path, trained)
+        cfg.MODEL.DEVICE, cfg.GIOU.ACCELERATE = device or cfg.MODEL.DEVICE, False
+        return make_model(cfg, read_checkpoint(cfg.MODEL.WEIGHTS), fine_tune=True)
+
     for module in (model_zoo, model_zoo.model_zoo):
-        module.get_config_file, module.get_config = get_config_file, get_config
+        module.get_config_file, module.get_config, module.get = get_config_file, get_config, get
+
+
+def _is_yolo(name: str) -> bool:
+    return name.startswith(PREFIX) and "yolov3" in name.lower()

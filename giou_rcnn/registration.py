@@ -13,7 +13,7 @@ from giou_rcnn.errors import UserError
 
 @functools.cache
 def register() -> None:
-    """Add the ROI heads, the `GIoU/` zoo configs and `hf://` weights. Calling it again does nothing."""
+    """Add the ROI heads, YOLOv3, the `GIoU/` zoo configs and `hf://` weights. A second call does nothing."""
     if importlib.util.find_spec("detectron2") is None:
         raise UserError(
             "Detectron2 is not installed, and it is not on PyPI. Run `make setup` in a clone of giou_rcnn, "

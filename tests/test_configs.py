@@ -5,12 +5,13 @@ import pytest
 from detectron2 import model_zoo
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.data.datasets import register_coco_instances, register_pascal_voc
-from tiny import FASTER, NARROW, words
+from tiny import FASTER, narrow, words
 
 import giou_rcnn
 from giou_rcnn.cli import main
-from giou_rcnn.config import LOSS, LOSS_WEIGHT, flatten, load_config
+from giou_rcnn.config import flatten, load_config
 from giou_rcnn.errors import UserError
+from giou_rcnn.families import RCNN, YOLO
 from giou_rcnn.model_zoo import CONFIGS, config_names
 
 giou_rcnn.register()
@@ -32,13 +33,23 @@ def differences(first, second):
 @pytest.mark.parametrize("loss", ["iou", "giou"])
 def test_siblings_differ_only_in_the_loss(recipe, loss):
     baseline, sibling = load_config(recipe.format("smooth_l1")), load_config(recipe.format(loss))
-    assert differences(baseline, sibling) == {LOSS, LOSS_WEIGHT}
-    assert [flatten(cfg)[key] for cfg in (baseline, sibling) for key in (LOSS, LOSS_WEIGHT)] == [
+    assert differences(baseline, sibling) == {RCNN.loss, RCNN.loss_weight}
+    assert [flatten(cfg)[key] for cfg in (baseline, sibling) for key in (RCNN.loss, RCNN.loss_weight)] == [
         "smooth_l1",
         1,
         loss,
         10,
     ]
+
+
+@pytest.mark.parametrize("data", ["coco_608", "voc_416"])
+@pytest.mark.parametrize("loss", ["iou", "giou"])
+def test_yolo_siblings_differ_only_in_the_loss(data, loss):
+    baseline, sibling = (
+        model_zoo.get_config(f"GIoU/YOLOv3/yolov3_{data}_{own}.yaml") for own in ("mse", loss)
+    )
+    assert differences(baseline, sibling) - {YOLO.loss_weight} == {YOLO.loss}
+    assert [flatten(cfg)[YOLO.loss] for cfg in (baseline, sibling)] == ["mse", loss]
 
 
 @pytest.mark.parametrize(
@@ -52,7 +63,7 @@ def test_siblings_differ_only_in_the_loss(recipe, loss):
 def test_baselines_are_stocks_but_for_the_head(ours, stock):
     assert differences(model_zoo.get_config(ours), model_zoo.get_config(stock)) == {
         "MODEL.ROI_HEADS.NAME",
-        LOSS_WEIGHT,
+        RCNN.loss_weight,
     }
 
 
@@ -97,9 +108,10 @@ def test_detectron2s_weights_keep_theirs_on_any_config():
 
 def test_overrides_are_read_as_their_settings_type():
     cfg = load_config(
-        COCO_GIOU, [LOSS_WEIGHT, "5", "SOLVER.BASE_LR", "1", "OUTPUT_DIR", "2024", "MODEL.MASK_ON", "true"]
+        COCO_GIOU,
+        [RCNN.loss_weight, "5", "SOLVER.BASE_LR", "1", "OUTPUT_DIR", "2024", "MODEL.MASK_ON", "true"],
     )
-    assert (flatten(cfg)[LOSS_WEIGHT], cfg.SOLVER.BASE_LR, cfg.OUTPUT_DIR, cfg.MODEL.MASK_ON) == (
+    assert (flatten(cfg)[RCNN.loss_weight], cfg.SOLVER.BASE_LR, cfg.OUTPUT_DIR, cfg.MODEL.MASK_ON) == (
         5,
         1,
         "2024",
@@ -110,7 +122,7 @@ def test_overrides_are_read_as_their_settings_type():
 def test_another_loss_does_not_inherit_a_stored_configs_weight(tmp_path):
     stored = tmp_path / "config.yaml"
     stored.write_text(load_config(COCO_GIOU).dump())
-    assert flatten(load_config(stored, [LOSS, "smooth_l1"]))[LOSS_WEIGHT] == 1
+    assert flatten(load_config(stored, [RCNN.loss, "smooth_l1"]))[RCNN.loss_weight] == 1
 
 
 @pytest.mark.parametrize(
@@ -145,16 +157,20 @@ def registered(real_data, tmp_path_factory):
 
 @pytest.mark.parametrize("name", config_names())
 def test_every_config_trains_and_evaluates_on_real_data(name, registered, backbone, tmp_path):
-    data, classes = ("voc", 20) if "VOC" in name else ("coco", 80)
-    settings = NARROW | {
-        "MODEL.WEIGHTS": backbone,
-        "MODEL.ROI_HEADS.SCORE_THRESH_TEST": 0.0,
+    data, classes = ("voc", 20) if "voc" in name.lower() else ("coco", 80)
+    settings = narrow(name, backbone) | {
+        (YOLO if "yolov3" in name else RCNN).min_score: 0.0,
         "TEST.DETECTIONS_PER_IMAGE": 2,
         "SOLVER.MAX_ITER": 1,
         "DATASETS.TRAIN": (f"{data}_train",) * 2,
         "DATASETS.TEST": (f"{data}_val",),
         "OUTPUT_DIR": tmp_path,
     }
+    if "yolov3_R_50" in name:
+        settings |= {
+            "MODEL.WEIGHTS": "hf://timm/resnet50.tv_in1k",
+            "MODEL.BACKBONE.NAME": "build_resnet_backbone",
+        }
     assert main(["train", "--config-file", name, *words(settings)]) == 0
     results = json.loads((tmp_path / "results.json").read_text())
     assert 0 <= results["bbox_giou"]["AP"] <= 100

@@ -10,6 +10,7 @@ import torch
 ROOT = Path(__file__).parent.parent
 FASTER = "GIoU/quick_schedules/faster_rcnn_R_50_FPN_giou.yaml"
 MASK = "GIoU/quick_schedules/mask_rcnn_R_50_FPN_giou.yaml"
+YOLO = "GIoU/YOLOv3/yolov3_voc_416_giou.yaml"
 
 NARROW = {
     "MODEL.DEVICE": "cpu",
@@ -38,6 +39,21 @@ NARROW = {
     "SOLVER.STEPS": (3,),
     "SEED": 1,
 }
+NARROW_YOLO = {
+    key: value for key, value in NARROW.items() if not key.startswith(("MODEL.R", "INPUT.MAX"))
+} | {
+    "MODEL.WEIGHTS": "",
+    "MODEL.BACKBONE.NAME": "build_darknet53_backbone",
+    "MODEL.BACKBONE.FREEZE_AT": 0,
+    "MODEL.DARKNET.STEM_OUT_CHANNELS": 2,
+    "MODEL.YOLO.CONV_DIMS": [16, 16, 16],
+    "INPUT.MIN_SIZE_TRAIN": (64, 96),
+    "INPUT.MAX_SIZE_TEST": 64,
+}
+
+
+def narrow(config, weights=""):
+    return NARROW_YOLO if "yolov3" in str(config) else NARROW | {"MODEL.WEIGHTS": weights}
 
 
 def words(settings):
@@ -47,7 +63,7 @@ def words(settings):
 def narrow_config(name=FASTER, **settings):
     from giou_rcnn import load_config
 
-    return load_config(name, words(NARROW | {"MODEL.WEIGHTS": ""} | settings))
+    return load_config(name, words(narrow(name) | settings))
 
 
 def save_backbone(path):
@@ -72,7 +88,7 @@ class Launcher:
 
     def arguments(self, *flags, config=FASTER, train=None, val=None, output=None, **settings):
         data = ["--train", train or self.shapes / "train.json", "--val", val or self.shapes / "val.json"]
-        settings = NARROW | {"MODEL.WEIGHTS": self.backbone, "OUTPUT_DIR": output or self.output} | settings
+        settings = narrow(config, self.backbone) | {"OUTPUT_DIR": output or self.output} | settings
         return [*map(str, ["--config-file", config, *data, *flags]), *words(settings)]
 
     def __call__(self, *flags, **settings):

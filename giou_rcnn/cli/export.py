@@ -1,4 +1,4 @@
-"""Write a trained Faster or Mask R-CNN as one file that needs neither giou_rcnn nor Detectron2.
+"""Write a trained model as one file that needs neither giou_rcnn nor Detectron2.
 
 The file takes an RGB image of any size and a minimum score. It is kept only if it agrees with the live model.
 

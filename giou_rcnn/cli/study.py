@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         default=[],
         metavar="LOSS",
-        help="the baseline, then its rivals; giou:5 sets a weight (default: smooth_l1 iou giou)",
+        help="the baseline, then its rivals; giou:5 sets a weight (default: smooth_l1 or mse, iou, giou)",
     )
     parser.add_argument("--seeds", type=int, metavar="N", help="runs of each loss (default: 3)")
     parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="the study's folder")

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 EVALUATION_BATCH = 4
 
 # Separate random streams.
-ORDER, AUGMENTATION, MODEL = range(3)
+ORDER, AUGMENTATION, MODEL, SIZE = range(4)
 
 
 def derive_seed(*path: int) -> int:
@@ -42,7 +42,7 @@ class TrainingBatches:
     def __init__(self, cfg: CfgNode, datasets: Sequence[Dataset]) -> None:
         self._datasets = datasets
         self._seed = cfg.SEED
-        self._maker = SampleMaker(cfg, augment=True)
+        self._makers = SampleMaker.for_training(cfg)
         self._usable = [usable_objects(dataset, cfg.MODEL.MASK_ON) for dataset in datasets]
 
         self._batch_size, passes = cfg.SOLVER.IMS_PER_BATCH, cfg.GIOU.ACCUMULATION_STEPS
@@ -98,11 +98,12 @@ class TrainingBatches:
 
     def __getitem__(self, iteration: int) -> list[list[Sample]]:
         members = self._members(iteration)
+        maker = self._makers[derive_seed(self._seed, SIZE, iteration) % len(self._makers)]
 
         def sample(slot: int) -> Sample:
             which, index = members[slot]
             np.random.seed(derive_seed(self._seed, AUGMENTATION, iteration, slot))
-            return self._maker.from_dataset(self._datasets[which], index, self._usable[which])
+            return maker.from_dataset(self._datasets[which], index, self._usable[which])
 
         return [[sample(slot) for slot in slots] for slots in self.slots.tolist()]
 
@@ -112,7 +113,7 @@ class EvaluationBatches:
 
     def __init__(self, cfg: CfgNode, dataset: Dataset, *, with_targets: bool) -> None:
         self._dataset = dataset
-        self._maker = SampleMaker(cfg, augment=False)
+        self._maker = SampleMaker.for_testing(cfg)
         self._usable = usable_objects(dataset, cfg.MODEL.MASK_ON) if with_targets else None
         size_of = dataset.image_sizes.tolist().__getitem__
         self._members: list[list[int]] = []

@@ -15,6 +15,7 @@ from torch import Tensor
 from giou_rcnn.config import config_from_dump
 from giou_rcnn.errors import UserError
 from giou_rcnn.files import atomic_write
+from giou_rcnn.modeling.yolo.darknet_file import is_darknet_file, read_darknet_file
 
 FORMAT_VERSION = 1
 
@@ -111,9 +112,11 @@ def _local_file(source: str) -> Path:
 
 
 def read_checkpoint(source: str | Path, *, lazily: bool = False) -> Checkpoint:
-    """Read ours, a stock `.pth` or a zoo `.pkl`, by path or URL. `lazily` leaves the tensors on disk."""
+    """Read ours, stock's or Darknet's, by path or URL. `lazily` leaves the tensors on disk."""
     source = str(source)
     path = _local_file(source)
+    if is_darknet_file(path):
+        return Checkpoint(source, read_darknet_file(path))
     try:
         content = _unpickle(path, lazily)
     except Exception as error:  # a damaged pickle can raise anything

@@ -31,6 +31,7 @@ from giou_rcnn.engine.training_run import TrainingRun
 from giou_rcnn.engine.validation import Results, evaluate_all, in_stock_shape
 from giou_rcnn.engine.weights import make_model
 from giou_rcnn.errors import UserError
+from giou_rcnn.families import family_of
 from giou_rcnn.files import write_json
 from giou_rcnn.metrics import format_results
 
@@ -124,9 +125,9 @@ class Job:
             trainer.restore(resumed)
             logger.info("Resuming after step %d of %d", resumed.steps, cfg.SOLVER.MAX_ITER)
         del start, resumed
-        head = cfg.MODEL.ROI_BOX_HEAD
+        family, values = family_of(cfg), flatten(cfg)
         logger.info(
-            "Box loss: %s, weight %g. Seed: %d", head.BBOX_REG_LOSS_TYPE, head.BBOX_REG_LOSS_WEIGHT, cfg.SEED
+            "Box loss: %s, weight %g. Seed: %d", values[family.loss], values[family.loss_weight], cfg.SEED
         )
 
         _open(folder, cfg, log)

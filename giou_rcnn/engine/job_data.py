@@ -9,11 +9,13 @@ from functools import cached_property
 import numpy as np
 from detectron2.config import CfgNode
 
+from giou_rcnn.config import apply_settings
 from giou_rcnn.data import Dataset
 from giou_rcnn.data.masks import PackedMasks
 from giou_rcnn.engine.catalog import load_dataset
 from giou_rcnn.engine.samples import usable_objects
 from giou_rcnn.errors import UserError
+from giou_rcnn.families import RCNN, family_of
 from giou_rcnn.metrics import detection_limit
 
 logger = logging.getLogger(__name__)
@@ -100,14 +102,14 @@ def read_job_data(
 def fit_config(cfg: CfgNode, data: JobData, *, keep_detection_limit: bool) -> None:
     names = data.class_names
     cfg.GIOU.CLASS_NAMES = names
-    cfg.MODEL.ROI_HEADS.NUM_CLASSES = len(names)
+    apply_settings(cfg, {family_of(cfg).num_classes: len(names)})
     logger.info("Classes (%d): %s", len(names), ", ".join(names[:10]) + (", ..." if len(names) > 10 else ""))
 
     datasets = [*data.train, *data.test.values()]
     limit = max(detection_limit(dataset) for dataset in datasets)
     if limit > max(cfg.TEST.DETECTIONS_PER_IMAGE, STANDARD_DETECTION_LIMIT) and not keep_detection_limit:
         cfg.TEST.DETECTIONS_PER_IMAGE = limit
-        for key in ("PRE_NMS_TOPK_TEST", "POST_NMS_TOPK_TEST"):
+        for key in ("PRE_NMS_TOPK_TEST", "POST_NMS_TOPK_TEST") if family_of(cfg) is RCNN else ():
             cfg.MODEL.RPN[key] = max(cfg.MODEL.RPN[key], 3 * limit)  # several proposals land on each object
         logger.info("The images are crowded, so the model may make %d detections in each", limit)
 

@@ -96,7 +96,7 @@ def _other_sections(predictor: Predictor, outcome: Outcome) -> Record:
         "info": {
             "checkpoint": _as_text(predictor.checkpoint),
             "steps": predictor.steps,
-            "min_score": predictor.cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST,
+            "min_score": predictor.min_score,
         },
     }
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from giou_rcnn import speed
-from giou_rcnn.config import apply_settings, parse_overrides
+from giou_rcnn.config import apply_settings, flatten, parse_overrides
 from giou_rcnn.data.images import ImageSource, read_image
 from giou_rcnn.drawing import draw_boxes
 from giou_rcnn.engine.batches import EVALUATION_BATCH
@@ -26,6 +26,8 @@ from giou_rcnn.engine.threads import map_ahead
 from giou_rcnn.engine.trainer import compute_dtype, in_precision
 from giou_rcnn.engine.weights import make_model
 from giou_rcnn.errors import UserError
+from giou_rcnn.families import family_of
+from giou_rcnn.modeling import YOLOv3
 
 
 @dataclass(frozen=True)
@@ -64,17 +66,16 @@ class Predictor:
         self.cfg = checkpoint.config
         if self.cfg.GIOU.PRECISION != "fp32":
             self.cfg.GIOU.PRECISION = "auto"  # this machine may only emulate the type that it was trained in
-        apply_settings(
-            self.cfg, {"MODEL.ROI_HEADS.SCORE_THRESH_TEST": min_score} | parse_overrides(overrides)
-        )
+        apply_settings(self.cfg, {family_of(self.cfg).min_score: min_score} | parse_overrides(overrides))
         check_settings(self.cfg)
         if self.cfg.GIOU.ACCELERATE:
             speed.tune_process()
+        self.min_score: float = flatten(self.cfg)[family_of(self.cfg).min_score]
         self.class_names: list[str] = self.cfg.GIOU.CLASS_NAMES
-        self.model: GeneralizedRCNN = make_model(self.cfg, checkpoint).eval()
+        self.model: GeneralizedRCNN | YOLOv3 = make_model(self.cfg, checkpoint).eval()
         if self.cfg.GIOU.ACCELERATE:
             speed.bake(self.model, compute_dtype(self.cfg))
-        self._maker = SampleMaker(self.cfg, augment=False)
+        self._maker = SampleMaker.for_testing(self.cfg)
 
     def __str__(self) -> str:
         return f"{self.checkpoint} (after {self.steps:,} steps), on {self.cfg.MODEL.DEVICE}"
@@ -93,7 +94,7 @@ class Predictor:
         """
         if batch_size < 1:
             raise UserError(f"The batch size must be 1 or more, not {batch_size}")
-        # Kernels follow the batch's size, and in bf16 their rounding shows. A CPU loses little without batches.
+        # Kernels follow the batch's size, and in bf16 the rounding shows. A CPU gains little by batches.
         singly = self.model.device.type == "cpu" and compute_dtype(self.cfg) != torch.float32
         return self._in_batches(images, 1 if singly else batch_size)
 

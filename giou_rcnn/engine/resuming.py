@@ -1,11 +1,10 @@
 """What a folder holds of an earlier run, and whether today's job may go on with it."""
 
 import logging
-from typing import Any
 
 from detectron2.config import CfgNode
 
-from giou_rcnn.config import apply_settings, flatten
+from giou_rcnn.config import apply_settings, as_lists, flatten
 from giou_rcnn.engine.checkpoint import Checkpoint
 from giou_rcnn.engine.job_data import JobData
 from giou_rcnn.engine.run_folder import RunFolder
@@ -58,7 +57,7 @@ def reconcile(cfg: CfgNode, data: JobData, checkpoint: Checkpoint) -> None:
     changes = {
         key: f"{key} {before[key]} -> {value}"
         for key, value in flatten(cfg).items()
-        if _as_lists(value) != _as_lists(before[key]) and not key.startswith(_WHERE)
+        if as_lists(value) != as_lists(before[key]) and not key.startswith(_WHERE)
     }
     allowed = [
         key for key in changes if key.startswith((*_HOW, "MODEL.WEIGHTS")) and "IMS_PER_BATCH" not in key
@@ -75,8 +74,3 @@ def reconcile(cfg: CfgNode, data: JobData, checkpoint: Checkpoint) -> None:
             apply_settings(cfg, {key: before[key]})
         else:
             logger.info("Changed from here on: %s", text)
-
-
-def _as_lists(value: Any) -> Any:
-    """A stored config has lists in place of nested tuples."""
-    return [_as_lists(item) for item in value] if isinstance(value, list | tuple) else value

@@ -1,6 +1,6 @@
 """One image of a data set, as the dict that a Detectron2 model takes."""
 
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from giou_rcnn.data import Dataset
 from giou_rcnn.data.images import read_dataset_image
 from giou_rcnn.data.masks import NO_MASK
+from giou_rcnn.families import YOLO, family_of
+from giou_rcnn.modeling.yolo.augmentation import training_augmentation
 
 Sample = dict[str, Any]
 
@@ -24,15 +26,24 @@ def usable_objects(dataset: Dataset, needs_masks: bool) -> NDArray[np.bool_]:
 class SampleMaker:
     """Stock's `DatasetMapper`, on our image reader. Augmentation draws from NumPy's global generator."""
 
-    def __init__(self, cfg: CfgNode, *, augment: bool) -> None:
-        steps = detection_utils.build_augmentation(cfg, is_train=augment)
-        self._crops = augment and cfg.INPUT.CROP.ENABLED
-        if self._crops:
-            steps.insert(0, T.RandomCrop(cfg.INPUT.CROP.TYPE, cfg.INPUT.CROP.SIZE))
+    def __init__(self, cfg: CfgNode, steps: list[T.Augmentation]) -> None:
+        self._crops = isinstance(steps[0], T.RandomCrop)
         self._steps = T.AugmentationList(steps)
         self._channels = {"RGB": slice(None), "BGR": slice(None, None, -1)}[cfg.INPUT.FORMAT]
         self._mask_format = cfg.INPUT.MASK_FORMAT
         self.with_masks = cfg.MODEL.MASK_ON
+
+    @classmethod
+    def for_testing(cls, cfg: CfgNode) -> Self:
+        return cls(cfg, detection_utils.build_augmentation(cfg, is_train=False))
+
+    @classmethod
+    def for_training(cls, cfg: CfgNode) -> list[Self]:
+        """A batch uses one of these. YOLOv3 has one for each size, since a batch's squares must be equal."""
+        crop = [T.RandomCrop(cfg.INPUT.CROP.TYPE, cfg.INPUT.CROP.SIZE)] if cfg.INPUT.CROP.ENABLED else []
+        if family_of(cfg) is YOLO:
+            return [cls(cfg, crop + training_augmentation(cfg, side)) for side in cfg.INPUT.MIN_SIZE_TRAIN]
+        return [cls(cfg, crop + detection_utils.build_augmentation(cfg, is_train=True))]
 
     def from_pixels(self, rgb: NDArray[np.uint8]) -> tuple[Sample, T.Transform]:
         resized = T.AugInput(rgb)

@@ -1,5 +1,6 @@
 """Which settings the launcher accepts, takes from a checkpoint, and lets change on resume."""
 
+import itertools
 import math
 import traceback
 from collections.abc import Iterator, Mapping
@@ -10,12 +11,13 @@ import torch
 from detectron2.config import CfgNode
 
 from giou_rcnn import hub
-from giou_rcnn.config import LOSS, apply_settings, flatten
+from giou_rcnn.config import apply_settings, as_lists, default_config, flatten
 from giou_rcnn.errors import UserError
+from giou_rcnn.families import FAMILIES, RCNN, family_of
 
 # Anything else here would be ignored without a word.
 _SUPPORTED: dict[str, list[Any]] = {
-    "MODEL.META_ARCHITECTURE": ["GeneralizedRCNN"],
+    "MODEL.META_ARCHITECTURE": list(FAMILIES),
     "MODEL.KEYPOINT_ON": [False],
     "MODEL.LOAD_PROPOSALS": [False],
     "INPUT.FORMAT": ["BGR", "RGB"],
@@ -66,7 +68,8 @@ def check_settings(cfg: CfgNode) -> None:
     for key, least in _LEAST.items():
         if not least <= settings[key] < math.inf:
             raise UserError(f"{key} must be {least} or more, not {settings[key]}")
-    if settings[LOSS] == "iou" and not cfg.MODEL.ROI_HEADS.NAME.startswith("GIoU"):
+    _refuse_another_familys(cfg)
+    if settings[RCNN.loss] == "iou" and not cfg.MODEL.ROI_HEADS.NAME.startswith("GIoU"):
         raise UserError(f"{cfg.MODEL.ROI_HEADS.NAME} has no iou loss: set MODEL.ROI_HEADS.NAME GIoUROIHeads")
     try:
         torch.empty(0, device=cfg.MODEL.DEVICE)
@@ -74,6 +77,18 @@ def check_settings(cfg: CfgNode) -> None:
         raise UserError(
             f"MODEL.DEVICE {cfg.MODEL.DEVICE} cannot be used: {str(error).splitlines()[0]}"
         ) from error
+
+
+def _refuse_another_familys(cfg: CfgNode) -> None:
+    """The model would ignore them, and the run would not be what its command says."""
+    own, defaults = family_of(cfg), flatten(default_config())
+    changed = [key for key, value in flatten(cfg).items() if as_lists(value) != as_lists(defaults[key])]
+    for key, other in itertools.product(changed, FAMILIES.values()):
+        if other is not own and key.startswith(other.own_settings):
+            ending = key[key.rfind(".") :]
+            twins = [twin for twin in defaults if twin.startswith(own.own_settings) and twin.endswith(ending)]
+            advice = f" Did you mean {' or '.join(twins)}?" if twins else ""
+            raise UserError(f"{key} is a setting of {other.name}, and this model is {own.name}.{advice}")
 
 
 def take_input_settings(cfg: CfgNode, trained: CfgNode, overrides: Mapping[str, Any]) -> None:

@@ -21,12 +21,10 @@ from giou_rcnn.engine.history import MeanStorage
 from giou_rcnn.engine.samples import Sample
 from giou_rcnn.engine.weights import first_non_finite
 from giou_rcnn.errors import Diverged, UserError
+from giou_rcnn.families import family_of
 from giou_rcnn.speed.precision import autocast, resolve_precision
 
 logger = logging.getLogger(__name__)
-
-# A healthy model's loss is a few units. Past this its weights are ruined, though still finite.
-DIVERGED_LOSS = 1e4
 
 
 def compute_dtype(cfg: CfgNode) -> torch.dtype:
@@ -136,7 +134,7 @@ class Trainer:
         return {name: sum(c) / len(c) for name, c in zip(losses, columns, strict=True)}, int(max(signals))
 
     def _check_loss(self, loss: float, iteration: int) -> None:
-        if not loss < DIVERGED_LOSS:
+        if not loss < family_of(self.cfg).diverged_loss:
             raise self._diverged(f"the loss is {loss:.3g}", iteration)
 
     def _diverged(self, symptom: str, iteration: int) -> Diverged:
@@ -144,9 +142,17 @@ class Trainer:
         return Diverged(
             f"Training diverged at iteration {iteration}: {symptom}. The diverged weights are not saved.\n"
             f"Images in that batch: {', '.join(self.batches.files(iteration))}\n"
-            f"Lower SOLVER.BASE_LR (now {rate:g} for a batch of {batch}; the paper has 0.02 for 16), raise "
+            f"Lower SOLVER.BASE_LR (now {rate:g} for a batch of {batch}), raise "
             "SOLVER.WARMUP_ITERS, or set SOLVER.CLIP_GRADIENTS.ENABLED True. Then add --resume."
         )
+
+    def share_statistics(self) -> None:
+        """Give every process the batch norm statistics that are saved, so that all score the same model."""
+        if comm.get_world_size() > 1:
+            for module in self.model.modules():
+                if isinstance(module, nn.modules.batchnorm._BatchNorm):
+                    for buffer in module.buffers():
+                        dist.broadcast(buffer, src=0)
 
     def check_health(self) -> None:
         """Raise if the latest update ruined the weights, which the next step would be the first to show."""

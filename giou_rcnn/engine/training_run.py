@@ -113,6 +113,7 @@ class TrainingRun:
 
     def _evaluate(self, output: Path | None) -> dict[str, Results]:
         trainer, periodic = self._trainer, self._evaluation_period > 0
+        trainer.share_statistics()
         results = evaluate_all(self._cfg, trainer.model, self._data.test, output, with_loss=periodic)
         on_main(lambda: self._record_evaluation(results, periodic))
         return results

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from detectron2.checkpoint.c2_model_loading import align_and_update_state_dicts
 from detectron2.config import CfgNode
+from detectron2.layers import FrozenBatchNorm2d
 from detectron2.modeling import build_model
 from torch import Tensor, nn
 
@@ -19,8 +20,8 @@ from giou_rcnn.speed import accelerate
 
 logger = logging.getLogger(__name__)
 
-_RESNET = re.compile(r"(^|\.)(stem|res\d\.\d+)\.")
-_PER_CLASS = re.compile(r"\.(cls_score|bbox_pred|mask_head\.predictor)\.")
+_PRETRAINED = re.compile(r"(^|\.)(stem|(res|dark)\d\.\d+)\.")
+_PER_CLASS = re.compile(r"\.(cls_score|bbox_pred|mask_head\.predictor|anchor_outputs)\.")
 # Stored by other Detectron2 versions, or of a head whose absence changes no box.
 _HARMLESS_EXTRA = re.compile(r"cell_anchors|^pixel_(mean|std)$|\.(mask|keypoint)_head\.|num_batches_tracked")
 
@@ -31,13 +32,13 @@ def first_non_finite(weights: Mapping[str, Tensor]) -> str | None:
 
 def _layers(names: Iterable[str]) -> str:
     """A short list of the modules that hold these weights."""
-    modules = (re.sub(r"\d+$", "", ".".join(name.split(".")[:-1][:3])) for name in names)
+    modules = (re.sub(r"\.?\d+(?=\.|$)", "", ".".join(name.split(".")[:-1][:3])) for name in names)
     unique = list(dict.fromkeys(modules))
     return ", ".join(unique[:12]) + (", ..." if len(unique) > 12 else "")
 
 
 def load_weights(model: nn.Module, checkpoint: Checkpoint, *, fine_tune: bool, other_classes: bool) -> None:
-    """To `fine_tune`, the ResNet must be whole and the rest may start afresh. Otherwise all must fit."""
+    """To `fine_tune`, the pretrained part must be whole and the rest may start afresh. Else all must fit."""
     wanted, given = model.state_dict(), checkpoint.weights
     if bad := first_non_finite(given):
         raise UserError(f"{checkpoint.source} is refused: {bad} holds NaN or infinity")
@@ -63,9 +64,9 @@ def load_weights(model: nn.Module, checkpoint: Checkpoint, *, fine_tune: bool, o
             raise UserError(f"{unfit}: {name} is {shapes}{cause}")
     if not fitting:
         raise UserError(f"{unfit}: none of its {len(given)} weights has the name of a layer")
-    if needed := [name for name in missing if not fine_tune or _RESNET.search(name)]:
+    if needed := [name for name in missing if not fine_tune or _PRETRAINED.search(name)]:
         raise UserError(f"{unfit}: it has no weights for {_layers(needed)}")
-    if surplus := [name for name in unused if not fine_tune or _RESNET.search(name)]:
+    if surplus := [name for name in unused if not fine_tune or _PRETRAINED.search(name)]:
         raise UserError(f"{unfit}: the model has no place for {_layers(surplus)}")
 
     model.load_state_dict(wanted | fitting)
@@ -85,7 +86,7 @@ def make_model(cfg: CfgNode, checkpoint: Checkpoint | None, *, fine_tune: bool =
         if checkpoint.config is None and not checkpoint.source.startswith((hub.PREFIX, "detectron2://")):
             assumed = ", ".join(f"{key} {flatten(cfg)[key]}" for key in hub.NEEDED_SETTINGS)
             logger.info("They do not say what input they expect. The config gives %s", assumed)
-    elif cfg.MODEL.RESNETS.NORM == "FrozenBN":
+    elif any(isinstance(module, FrozenBatchNorm2d) for module in model.modules()):
         raise UserError(
             "MODEL.WEIGHTS is empty, and frozen batch norm diverges without pretrained weights. Set "
             "MODEL.WEIGHTS hf://timm/resnet50.tv_in1k, or MODEL.RESNETS.NORM GN MODEL.BACKBONE.FREEZE_AT 0."

@@ -9,7 +9,6 @@ from unittest import mock
 
 import torch
 from detectron2.config import CfgNode
-from detectron2.modeling import GeneralizedRCNN
 from detectron2.modeling.roi_heads import fast_rcnn, mask_head
 from detectron2.structures import Boxes, Instances
 from torch import Tensor, nn
@@ -19,7 +18,7 @@ from giou_rcnn.export.resize import resize_shortest_edge
 
 @contextmanager
 def keeping_scores_above(model: nn.Module, min_score: float | Tensor) -> Iterator[None]:
-    predictor = model.get_submodule("roi_heads.box_predictor")
+    [predictor] = (module for module in model.modules() if hasattr(module, "test_score_thresh"))
     before, predictor.test_score_thresh = predictor.test_score_thresh, min_score  # type: ignore[assignment]
     try:
         yield
@@ -43,7 +42,7 @@ def _mended_for_tracing() -> Iterator[None]:
 class Detector(nn.Module):
     """`Predictor.__call__` for the tracer. Stock's postprocessing would fix the traced number of masks."""
 
-    def __init__(self, model: GeneralizedRCNN, cfg: CfgNode) -> None:
+    def __init__(self, model: Any, cfg: CfgNode) -> None:
         super().__init__()
         self.model = model
         self._short_edge, self._max_size = cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST
@@ -68,19 +67,20 @@ class Detector(nn.Module):
 
     def _infer(self, image: Tensor) -> Instances:
         """Stock's `inference`, but with a spare box for the mask head: onnxruntime can fail on none."""
+        if not self.with_masks:
+            return self.model.inference([{"image": image}], do_postprocess=False)[0]
         model, heads = self.model, self.model.roi_heads
         images = model.preprocess_image([{"image": image}])
         features = model.backbone(images.tensor)
         proposals, _ = model.proposal_generator(images, features)
         with mock.patch.object(heads, "mask_on", False):
             (found,), _ = heads(images, features, proposals)
-        if self.with_masks:
-            padded = Instances(
-                found.image_size,
-                pred_boxes=Boxes(torch.cat([found.pred_boxes.tensor, torch.zeros(1, 4)])),
-                pred_classes=torch.cat([found.pred_classes, torch.zeros(1, dtype=torch.int64)]),
-            )
-            found.pred_masks = heads.forward_with_given_boxes(features, [padded])[0].pred_masks[:-1]
+        padded = Instances(
+            found.image_size,
+            pred_boxes=Boxes(torch.cat([found.pred_boxes.tensor, torch.zeros(1, 4)])),
+            pred_classes=torch.cat([found.pred_classes, torch.zeros(1, dtype=torch.int64)]),
+        )
+        found.pred_masks = heads.forward_with_given_boxes(features, [padded])[0].pred_masks[:-1]
         return found
 
 

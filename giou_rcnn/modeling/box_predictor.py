@@ -1,7 +1,6 @@
 """Fast R-CNN's output layers, with the box loss of choice."""
 
 import logging
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,28 +8,15 @@ import torch
 from detectron2.config import configurable
 from detectron2.layers import ShapeSpec
 from detectron2.modeling.roi_heads import FastRCNNOutputLayers
-from detectron2.utils.events import get_event_storage
 from fvcore.nn import smooth_l1_loss
 from torch import Tensor
 
 from giou_rcnn.errors import UserError
-from giou_rcnn.ops import OVERLAP_LOSSES, Overlap
+from giou_rcnn.families import RCNN
+from giou_rcnn.modeling.overlap_log import log_overlaps
+from giou_rcnn.ops import OVERLAP_LOSSES
 
 logger = logging.getLogger(__name__)
-
-# The paper's weights. Detectron2's default of 1 is far too small for an overlap loss.
-OWN_WEIGHTS = {"smooth_l1": 1.0} | dict.fromkeys(OVERLAP_LOSSES, 10.0)
-
-
-def box_loss_weight(loss: str, weight: float | None) -> float:
-    """Check a choice of box loss, and return its weight: the loss's own if none is named."""
-    if loss not in OWN_WEIGHTS:
-        raise UserError(f"Unknown box loss {loss!r}: BBOX_REG_LOSS_TYPE is one of {', '.join(OWN_WEIGHTS)}")
-    if weight is None:
-        return OWN_WEIGHTS[loss]
-    if not isinstance(weight, int | float) or not 0 <= weight < math.inf:
-        raise UserError(f"BBOX_REG_LOSS_WEIGHT must be a number of 0 or more, not {weight!r}")
-    return float(weight)
 
 
 class GIoUOutputLayers(FastRCNNOutputLayers):
@@ -49,7 +35,7 @@ class GIoUOutputLayers(FastRCNNOutputLayers):
         if not isinstance(loss_weight, Mapping):
             loss_weight = dict.fromkeys(("loss_cls", "loss_box_reg"), loss_weight)
         weights = {name: weight for name, weight in loss_weight.items() if weight is not None}
-        weights["loss_box_reg"] = box_loss_weight(box_reg_loss_type, weights.get("loss_box_reg"))
+        weights["loss_box_reg"] = RCNN.box_loss_weight(box_reg_loss_type, weights.get("loss_box_reg"))
         super().__init__(input_shape, box_reg_loss_type=box_reg_loss_type, loss_weight=weights, **kwargs)
         if len(self.box2box_transform.weights) != 4:
             raise UserError("The GIoU heads regress upright boxes; rotated boxes are not supported")
@@ -70,7 +56,7 @@ class GIoUOutputLayers(FastRCNNOutputLayers):
         proposal_boxes, gt_boxes = proposal_boxes.where(keep, unit_box), gt_boxes.where(keep, unit_box)
         pred_deltas = pred_deltas.to(torch.promote_types(pred_deltas.dtype, torch.float32)).where(keep, 0)
         pred_boxes = self.box2box_transform.apply_deltas(pred_deltas, proposal_boxes)
-        _log_overlaps(pred_boxes.detach(), gt_boxes, foreground)
+        log_overlaps("fast_rcnn", pred_boxes.detach(), gt_boxes, foreground)
 
         if self.box_reg_loss_type == "smooth_l1":
             gt_deltas = self.box2box_transform.get_deltas(proposal_boxes, gt_boxes)
@@ -79,12 +65,3 @@ class GIoUOutputLayers(FastRCNNOutputLayers):
             loss = OVERLAP_LOSSES[self.box_reg_loss_type](pred_boxes, gt_boxes)
         # Over all sampled RoIs, as in the paper and in stock: an object then weighs the same in any batch.
         return (loss * foreground).sum() / max(len(gt_classes), 1)
-
-
-def _log_overlaps(pred_boxes: Tensor, gt_boxes: Tensor, foreground: Tensor) -> None:
-    """Loss values cannot be compared between losses; these can."""
-    overlap = Overlap(pred_boxes, gt_boxes)
-    share = foreground / foreground.sum().clamp(min=1)
-    storage = get_event_storage()
-    storage.put_scalar("fast_rcnn/fg_iou", (overlap.iou() * share).sum())
-    storage.put_scalar("fast_rcnn/fg_giou", (overlap.giou() * share).sum())

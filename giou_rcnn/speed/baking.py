@@ -1,5 +1,7 @@
 """Prepare the weights once, for a model that will only predict."""
 
+from typing import Any
+
 import torch
 from detectron2.layers import FrozenBatchNorm2d
 from detectron2.modeling.roi_heads import FastRCNNConvFCHead
@@ -15,7 +17,8 @@ def bake(model: nn.Module, dtype: torch.dtype) -> None:
     Afterwards the model can neither train nor load a checkpoint, and needs autocast to `dtype`.
     """
     model.requires_grad_(False)
-    for module in list(model.modules()):
+    modules: list[Any] = list(model.modules())
+    for module in modules:
         large = module.fcs if isinstance(module, FastRCNNConvFCHead) else []
         if is_stock_conv(module) and type(module.norm) in (FrozenBatchNorm2d, nn.BatchNorm2d):
             scale, shift = scale_and_shift(module.norm, module.bias)

@@ -1,6 +1,6 @@
 """A CPU convolution that takes the fastest kernel for each of its three products.
 
-The choice depends on shapes and the CPU's features, never on timing, so that a run can be repeated bit for bit.
+The choice depends on shapes and the CPU's features, never on timing, so that a run repeats bit for bit.
 """
 
 import itertools

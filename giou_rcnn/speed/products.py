@@ -1,4 +1,4 @@
-"""Matrix products on a CPU. torch gives fp32 ones to MKL, which leaves AVX-512 unused on AMD; oneDNN uses it."""
+"""CPU matrix products. torch gives fp32 ones to MKL, which on AMD with AVX-512 has half oneDNN's pace."""
 
 import torch
 from torch import Tensor

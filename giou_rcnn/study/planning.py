@@ -8,14 +8,15 @@ from typing import Any
 from detectron2.engine import DefaultTrainer
 from msgspec.structs import replace
 
-from giou_rcnn.config import flatten
+from giou_rcnn.config import flatten, read_config
 from giou_rcnn.data import Dataset
 from giou_rcnn.engine.catalog import is_registered, load_dataset
 from giou_rcnn.engine.job import PATH_SETTINGS, Job
 from giou_rcnn.engine.job_data import JobData, fit_config, read_job_data
 from giou_rcnn.engine.run_folder import RunFolder
 from giou_rcnn.errors import UserError
-from giou_rcnn.study.arms import ARM_KEYS, DEFAULT_LOSSES, choose_arms
+from giou_rcnn.families import family_of
+from giou_rcnn.study.arms import ARM_KEYS, choose_arms, papers_losses
 from giou_rcnn.study.plan import Plan, check_same_study, read_plan, shared_settings
 from giou_rcnn.study.runs import Run, runs_of
 
@@ -59,7 +60,8 @@ def prepare_study(request: Request, *, trains_here: bool) -> Study:
     if earlier and not config_file:
         data_sets = {"DATASETS.TRAIN": earlier.train, "DATASETS.TEST": [earlier.scored_on["val"]]}
         config_file, overrides = earlier.config_file, earlier.overrides | data_sets | overrides
-    arms = choose_arms(request.losses or (() if earlier else DEFAULT_LOSSES), earlier.arms if earlier else ())
+    family, earlier_arms = family_of(read_config(config_file)), earlier.arms if earlier else []
+    arms = choose_arms(request.losses or (() if earlier else papers_losses(family)), family, earlier_arms)
     gpus_per_run = request.gpus_per_run or (earlier.gpus_per_run if earlier else 1)
 
     # A cluster's login node has no GPU, yet must print commands and build the report.

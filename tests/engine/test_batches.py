@@ -31,7 +31,7 @@ def test_samples_equal_stocks(coco, real_data, crop):
         np.random.seed(index)
         expected = DatasetMapper(cfg)(records[coco.image_ids[index]])
         np.random.seed(index)
-        sample = SampleMaker(cfg, augment=True).from_dataset(coco, index, usable_objects(coco, True))
+        sample = SampleMaker.for_training(cfg)[0].from_dataset(coco, index, usable_objects(coco, True))
         ours, theirs = sample["instances"], expected["instances"]
         assert torch.equal(sample["image"], expected["image"])
         assert torch.equal(ours.gt_boxes.tensor, theirs.gt_boxes.tensor)

@@ -2,8 +2,8 @@ import pytest
 from tiny import assert_same_weights, contents, edited
 
 from giou_rcnn.cli import main
-from giou_rcnn.config import LOSS
 from giou_rcnn.engine.history import read_metrics
+from giou_rcnn.families import RCNN
 
 
 def test_resuming_applies_a_changed_rate_and_says_so(train, capsys):
@@ -24,7 +24,7 @@ def test_resuming_refuses_another_experiment(train, tmp_path, capsys):
         lambda c: c["annotations"][0]["segmentation"][0].reverse(),
     )
     for change, message in [
-        ({LOSS: "iou"}, "giou -> iou"),
+        ({RCNN.loss: "iou"}, "giou -> iou"),
         ({"SEED": 5}, "SEED 1 -> 5"),
         ({"SOLVER.IMS_PER_BATCH": 4}, "IMS_PER_BATCH"),
         ({"train": fewer}, "labels are not those"),

@@ -12,8 +12,9 @@ from detectron2.utils.events import EventStorage
 from tiny import NARROW
 from torchvision.ops import box_iou, generalized_box_iou
 
-from giou_rcnn.config import LOSS, LOSS_WEIGHT, apply_settings, read_config
+from giou_rcnn.config import apply_settings, read_config
 from giou_rcnn.errors import UserError
+from giou_rcnn.families import RCNN
 from giou_rcnn.modeling import GIoUOutputLayers, GIoUROIHeads
 
 FPN = "COCO-Detection/faster_rcnn_R_50_FPN_1x.yaml"
@@ -48,7 +49,7 @@ def step(model, boxes=((5, 8, 40, 50), (30, 20, 60, 44))):
 @pytest.mark.parametrize("head", HEADS)
 @pytest.mark.parametrize("loss", ["giou", "smooth_l1", "diou"])
 def test_one_seed_gives_stocks_weights_losses_and_gradients(head, loss):
-    settings = {LOSS: loss, LOSS_WEIGHT: 10.0}
+    settings = {RCNN.loss: loss, RCNN.loss_weight: 10.0}
     stock = build(HEADS[head], **settings)
     expected = step(stock)
     model = build(HEADS[head], **settings, **{"MODEL.ROI_HEADS.NAME": head})
@@ -60,34 +61,38 @@ def test_one_seed_gives_stocks_weights_losses_and_gradients(head, loss):
 
 @pytest.mark.parametrize("loss", ["iou", "giou", "diou", "ciou"])
 def test_only_the_second_stages_box_loss_changes(loss):
-    stock, _ = step(build(**{LOSS_WEIGHT: 1.0}))
-    losses, _ = step(ours(**{LOSS: loss}))
+    stock, _ = step(build(**{RCNN.loss_weight: 1.0}))
+    losses, _ = step(ours(**{RCNN.loss: loss}))
     assert [name for name in stock if losses[name] != stock[name]] == ["loss_box_reg"]
 
 
 @pytest.mark.parametrize("loss", ["smooth_l1", "giou"])
 def test_images_without_objects_cost_no_box_loss_and_keep_the_graph(loss):
-    losses, gradients = step(ours(**{LOSS: loss}), boxes=())
+    losses, gradients = step(ours(**{RCNN.loss: loss}), boxes=())
     assert losses["loss_box_reg"] == 0
     assert not gradients["roi_heads.box_predictor.bbox_pred.weight"].any()
 
 
 @pytest.mark.parametrize(
     ("settings", "weight"),
-    [({LOSS: "iou"}, 10), ({LOSS: "smooth_l1"}, 1), ({LOSS: "giou", LOSS_WEIGHT: "1"}, 1)],
+    [
+        ({RCNN.loss: "iou"}, 10),
+        ({RCNN.loss: "smooth_l1"}, 1),
+        ({RCNN.loss: "giou", RCNN.loss_weight: "1"}, 1),
+    ],
 )
 def test_each_loss_has_its_own_weight_and_logs_it(settings, weight, caplog):
     with caplog.at_level(logging.INFO, "giou_rcnn"):
         assert ours(**settings).roi_heads.box_predictor.loss_weight == {"loss_box_reg": weight}
-    assert f"{settings[LOSS]}, weight {weight}" in caplog.text
+    assert f"{settings[RCNN.loss]}, weight {weight}" in caplog.text
 
 
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({LOSS: "gIoU"}, "smooth_l1, iou, giou, diou, ciou"),
-        ({LOSS_WEIGHT: -1}, "0 or more"),
-        ({LOSS_WEIGHT: "ten"}, "0 or more"),
+        ({RCNN.loss: "gIoU"}, "smooth_l1, iou, giou, diou, ciou"),
+        ({RCNN.loss_weight: -1}, "0 or more"),
+        ({RCNN.loss_weight: "ten"}, "0 or more"),
         ({"MODEL.ROI_BOX_HEAD.POOLER_TYPE": "ROIAlignRotated"}, "rotated"),
         ({"MODEL.WEIGHTS": "hf://timm/resnet50.tv_in1k"}, "freeze"),
     ],

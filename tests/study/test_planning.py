@@ -4,9 +4,9 @@ import shlex
 import pytest
 import torch
 
-from giou_rcnn.config import LOSS, LOSS_WEIGHT
 from giou_rcnn.data.synthetic import generate_shapes
 from giou_rcnn.errors import UserError
+from giou_rcnn.families import RCNN
 from giou_rcnn.study.arms import choose_arms
 from giou_rcnn.study.runner import divide_machine
 
@@ -14,11 +14,13 @@ BETA = "MODEL.ROI_BOX_HEAD.SMOOTH_L1_BETA"
 
 
 def test_words_become_losses_with_their_weights():
-    assert [(arm.folder, arm.overrides) for arm in choose_arms(["l1", "smooth_l1", "giou", "iou:2.50"])] == [
-        ("l1", {LOSS: "smooth_l1", BETA: 0, LOSS_WEIGHT: 1}),
-        ("smooth_l1", {LOSS: "smooth_l1", BETA: 1, LOSS_WEIGHT: 1}),
-        ("giou", {LOSS: "giou", LOSS_WEIGHT: 10}),
-        ("iou_x2.5", {LOSS: "iou", LOSS_WEIGHT: 2.5}),
+    assert [
+        (arm.folder, arm.overrides) for arm in choose_arms(["l1", "smooth_l1", "giou", "iou:2.50"], RCNN)
+    ] == [
+        ("l1", {RCNN.loss: "smooth_l1", BETA: 0, RCNN.loss_weight: 1}),
+        ("smooth_l1", {RCNN.loss: "smooth_l1", BETA: 1, RCNN.loss_weight: 1}),
+        ("giou", {RCNN.loss: "giou", RCNN.loss_weight: 10}),
+        ("iou_x2.5", {RCNN.loss: "iou", RCNN.loss_weight: 2.5}),
     ]
 
 
@@ -36,7 +38,7 @@ def test_words_become_losses_with_their_weights():
         ("--test nowhere.json", {}, "no such file"),
         ("--test {data}/val.json", {}, "has the images of --val"),
         ("", {"SEED": 4}, "use --seeds"),
-        ("", {LOSS_WEIGHT: 4}, "use --losses"),
+        ("", {RCNN.loss_weight: 4}, "use --losses"),
         ("", {"DATASETS.TEST": ()}, "pass --train and --val"),
         ("", {"MODEL.ROI_HEADS.NAME": "StandardROIHeads"}, "has no iou loss"),
     ],

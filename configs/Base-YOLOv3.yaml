@@ -1,0 +1,23 @@
+# The paper's YOLOv3 recipe. MODEL.YOLO and INPUT.YOLO default to Darknet's values for COCO.
+VERSION: 2
+MODEL:
+  META_ARCHITECTURE: YOLOv3
+  WEIGHTS: darknet53.conv.74  # download it from Darknet's site
+  PIXEL_MEAN: [0.0, 0.0, 0.0]
+  PIXEL_STD: [255.0, 255.0, 255.0]
+  BACKBONE:
+    NAME: build_darknet53_backbone
+    FREEZE_AT: 0
+INPUT:
+  FORMAT: RGB
+  MIN_SIZE_TRAIN: [320, 352, 384, 416, 448, 480, 512, 544, 576, 608]  # the square's side
+  MIN_SIZE_TEST: 608
+  MAX_SIZE_TEST: 608
+DATALOADER:
+  ASPECT_RATIO_GROUPING: false
+SOLVER:
+  IMS_PER_BATCH: 64
+  BASE_LR: 0.001
+  WARMUP_ITERS: 1000
+  WEIGHT_DECAY: 0.0005
+  WEIGHT_DECAY_BIAS: 0.0

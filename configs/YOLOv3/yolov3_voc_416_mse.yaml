@@ -1,0 +1,15 @@
+_BASE_: ../Base-YOLOv3.yaml
+MODEL:
+  YOLO:
+    BBOX_REG_LOSS_TYPE: mse
+    NUM_CLASSES: 20
+    IGNORE_THRESH: 0.5
+INPUT:
+  MIN_SIZE_TEST: 416
+  MAX_SIZE_TEST: 416
+DATASETS:
+  TRAIN: [voc_2007_trainval, voc_2012_trainval]
+  TEST: [voc_2007_test]
+SOLVER:
+  STEPS: [40000, 45000]
+  MAX_ITER: 50000

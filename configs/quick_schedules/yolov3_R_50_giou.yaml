@@ -1,0 +1,25 @@
+# YOLOv3 on the pretrained ResNet-50, with a narrower head, for a CPU in minutes: pass --train and --val.
+_BASE_: ../Base-YOLOv3.yaml
+MODEL:
+  WEIGHTS: hf://timm/resnet50.tv_in1k  # brings its own input format, mean, std and stride
+  BACKBONE:
+    NAME: build_resnet_backbone
+    FREEZE_AT: 2
+  RESNETS:
+    OUT_FEATURES: [res3, res4, res5]
+  YOLO:
+    CONV_DIMS: [64, 128, 256]
+    IGNORE_THRESH: 0.5
+INPUT:
+  MIN_SIZE_TRAIN: [224, 256, 288]
+  MIN_SIZE_TEST: 256
+  MAX_SIZE_TEST: 256
+DATALOADER:
+  NUM_WORKERS: 0
+SOLVER:
+  IMS_PER_BATCH: 2
+  BASE_LR: 0.001
+  WARMUP_ITERS: 50
+  STEPS: [300, 368]
+  MAX_ITER: 400
+  CHECKPOINT_PERIOD: 100
