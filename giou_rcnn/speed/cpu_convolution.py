@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from giou_rcnn.speed import winograd
 from giou_rcnn.speed.pixels import as_maps, as_rows
-from giou_rcnn.speed.products import mkl_is_slow, product
+from giou_rcnn.speed.products import mkl_is_slow, onednn_convolution, product
 
 Pair = tuple[int, int]
 Gradients = tuple[Tensor | None, Tensor | None]
@@ -44,10 +44,10 @@ class _Direct:
         if x.dtype == torch.float64 or not torch.backends.mkldnn.is_available():
             return self._finish(F.conv2d(x, self._folded(), shift, stride, padding), residual)
         shift = None if shift is None else shift.to(x.dtype)
-        fused, arguments = torch.ops.mkldnn._convolution_pointwise, (self._folded(), shift, padding, stride)
-        if residual is None:
-            return fused(x, *arguments, (1, 1), 1, "relu" if relu else "none", [], "")
-        return fused.binary(x, residual, *arguments, (1, 1), 1, "add", None, "relu" if relu else None, [], "")
+        # The variant that also adds the residual spends more on a needless copy than it saves.
+        activation = "relu" if relu and residual is None else "none"
+        y = onednn_convolution(x, self._folded(), shift, padding, stride, activation=activation)
+        return y if residual is None else self._finish(y, residual)
 
     def _finish(self, y: Tensor, residual: Tensor | None) -> Tensor:
         if residual is not None:

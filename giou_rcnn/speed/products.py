@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 WIDE_VECTORS = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
@@ -20,11 +19,26 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(left.contiguous(), columns, None, "none", [], "")
 
 
+def onednn_convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    padding: tuple[int, int] = (0, 0),
+    stride: tuple[int, int] = (1, 1),
+    groups: int = 1,
+    activation: str = "none",
+) -> Tensor:
+    """Without gradient. On one thread, `conv2d` would give a 1 x 1 layer to MKL."""
+    return torch.ops.mkldnn._convolution_pointwise(
+        x, weight, bias, padding, stride, (1, 1), groups, activation, [], ""
+    )
+
+
 def grouped_product(rows: Tensor, weights: Tensor) -> Tensor:
     """(M, G, K) and (G, N, K) -> (M, G, N): each group of rows through its own linear layer."""
     if not mkl_is_slow(rows):
         return (rows.transpose(0, 1) @ weights.mT).transpose(0, 1)
     count, groups, _ = rows.shape
     pixels = rows.view(1, count, 1, -1).permute(0, 3, 1, 2)
-    maps = F.conv2d(pixels, weights.flatten(0, 1)[:, :, None, None], groups=groups)
+    maps = onednn_convolution(pixels, weights.flatten(0, 1)[:, :, None, None], groups=groups)
     return maps.permute(0, 2, 3, 1).reshape(count, groups, -1)
