@@ -89,7 +89,7 @@ def _coerce(key: str, value: Any, default: Any) -> Any:
     if default is None or type(value) is type(default):
         return value
     kind = {bool: "True or False", int: "a whole number", float: "a number", str: "text"}
-    example = '("a",) or (1, 2)'
+    example = '("a",), (1,) or (1, 2)'
     raise UserError(f"{key} takes {kind.get(type(default), f'a list, such as {example}')}, not {given!r}")
 
 

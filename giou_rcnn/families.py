@@ -42,6 +42,7 @@ RCNN = Family(
     own_settings=(
         "MODEL.ROI_",
         "MODEL.RPN.",
+        "MODEL.FPN.",
         "MODEL.ANCHOR_GENERATOR.",
         "MODEL.PROPOSAL_GENERATOR.",
         "MODEL.MASK_ON",

@@ -167,6 +167,7 @@ def test_every_config_trains_and_evaluates_on_real_data(name, registered, backbo
         "OUTPUT_DIR": tmp_path,
     }
     if "yolov3_R_50" in name:
+        del settings["MODEL.DARKNET.STEM_OUT_CHANNELS"], settings["INPUT.FORMAT"], settings["MODEL.PIXEL_STD"]
         settings |= {
             "MODEL.WEIGHTS": "hf://timm/resnet50.tv_in1k",
             "MODEL.BACKBONE.NAME": "build_resnet_backbone",

@@ -40,7 +40,7 @@ NARROW = {
     "SEED": 1,
 }
 NARROW_YOLO = {
-    key: value for key, value in NARROW.items() if not key.startswith(("MODEL.R", "INPUT.MAX"))
+    key: value for key, value in NARROW.items() if not key.startswith(("MODEL.R", "MODEL.FPN", "INPUT.MAX"))
 } | {
     "MODEL.WEIGHTS": "",
     "MODEL.BACKBONE.NAME": "build_darknet53_backbone",

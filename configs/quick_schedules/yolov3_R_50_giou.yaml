@@ -1,15 +1,8 @@
 # YOLOv3 on the pretrained ResNet-50, with a narrower head, for a CPU in minutes: pass --train and --val.
-_BASE_: ../Base-YOLOv3.yaml
+_BASE_: ../finetune/yolov3_R_50_giou.yaml
 MODEL:
-  WEIGHTS: hf://timm/resnet50.tv_in1k  # brings its own input format, mean, std and stride
-  BACKBONE:
-    NAME: build_resnet_backbone
-    FREEZE_AT: 2
-  RESNETS:
-    OUT_FEATURES: [res3, res4, res5]
   YOLO:
     CONV_DIMS: [64, 128, 256]
-    IGNORE_THRESH: 0.5
     # Darknet's anchors are clusters of COCO's boxes at a larger size. These span the small square evenly.
     ANCHORS: [[16, 16], [28, 28], [44, 44], [60, 60], [80, 80], [104, 104], [136, 136], [176, 176], [224, 224]]
 INPUT:
@@ -22,8 +15,9 @@ DATALOADER:
   NUM_WORKERS: 0
 SOLVER:
   IMS_PER_BATCH: 2
-  BASE_LR: 0.0005
   WARMUP_ITERS: 50
   STEPS: [375, 460]
   MAX_ITER: 500
   CHECKPOINT_PERIOD: 100
+TEST:
+  EVAL_PERIOD: 0

@@ -107,7 +107,8 @@ def _local_file(source: str) -> Path:
             f"Cannot download {source}: {error}. Try MODEL.WEIGHTS hf://timm/resnet50.tv_in1k"
         ) from error
     if not path.is_file():
-        raise UserError(f"There is no weights file {source}")
+        advice = '. Darknet publishes its own; MODEL.WEIGHTS "" trains from scratch' * is_darknet_file(path)
+        raise UserError(f"There is no weights file {source}{advice}")
     return path
 
 

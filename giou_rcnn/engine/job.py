@@ -58,7 +58,7 @@ class Job:
         paths = {key: value for key in PATH_SETTINGS if (value := flatten(cfg)[key]) and "://" not in value}
         apply_settings(cfg, {key: str(Path(path).absolute()) for key, path in paths.items()})
         settle(cfg)
-        settings.check_settings(cfg)
+        settings.check_settings(cfg, self.overrides)
         return cfg
 
     def _stored_config(self) -> CfgNode:
@@ -92,8 +92,8 @@ class Job:
                 folder, results = (self._score if self.eval_only else self._train)(cfg, log, held)
             except torch.OutOfMemoryError as error:
                 raise UserError(
-                    "The GPU ran out of memory. Raise GIOU.ACCUMULATION_STEPS, which splits a batch and "
-                    "keeps its update, and add --resume. If evaluation failed, lower INPUT.MIN_SIZE_TEST."
+                    "The GPU ran out of memory. Raise GIOU.ACCUMULATION_STEPS, which splits a batch into "
+                    "passes, and add --resume. If evaluation failed, lower INPUT.MIN_SIZE_TEST."
                 ) from error
             if comm.is_main_process():
                 _report(folder, results)
@@ -148,6 +148,7 @@ class Job:
             # Stock's checkpoints have no class names: those of the training labels, if named, give the order.
             own_labels = [name for name in cfg.DATASETS.TRAIN if not is_registered(name)]
             data = read_job_data(cfg, own_labels, [], may_change_classes=False)
+            logger.info("The weights name no classes, so the labels' order is taken to be theirs")
         self._fit(cfg, data)
         model = make_model(cfg, checkpoint)
 

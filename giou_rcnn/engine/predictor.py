@@ -28,6 +28,7 @@ from giou_rcnn.engine.weights import make_model
 from giou_rcnn.errors import UserError
 from giou_rcnn.families import family_of
 from giou_rcnn.modeling import YOLOv3
+from giou_rcnn.registration import register
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class Predictor:
     def __init__(self, run: str | Path, min_score: float = 0.5, overrides: Sequence[Any] = ()) -> None:
         if not 0 <= min_score <= 1:
             raise UserError(f"The minimum score must be from 0 to 1, not {min_score}")
+        register()
         checkpoint = read_trained(run)
         if checkpoint.config is None:
             raise UserError(
@@ -66,8 +68,9 @@ class Predictor:
         self.cfg = checkpoint.config
         if self.cfg.GIOU.PRECISION != "fp32":
             self.cfg.GIOU.PRECISION = "auto"  # this machine may only emulate the type that it was trained in
-        apply_settings(self.cfg, {family_of(self.cfg).min_score: min_score} | parse_overrides(overrides))
-        check_settings(self.cfg)
+        named = parse_overrides(overrides)
+        apply_settings(self.cfg, {family_of(self.cfg).min_score: min_score} | named)
+        check_settings(self.cfg, named)
         if self.cfg.GIOU.ACCELERATE:
             speed.tune_process()
         self.min_score: float = flatten(self.cfg)[family_of(self.cfg).min_score]

@@ -8,6 +8,7 @@ from giou_rcnn.config import apply_settings, as_lists, flatten
 from giou_rcnn.engine.checkpoint import Checkpoint
 from giou_rcnn.engine.job_data import JobData
 from giou_rcnn.engine.run_folder import RunFolder
+from giou_rcnn.engine.settings import depends_on_batch_split
 from giou_rcnn.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -74,3 +75,5 @@ def reconcile(cfg: CfgNode, data: JobData, checkpoint: Checkpoint) -> None:
             apply_settings(cfg, {key: before[key]})
         else:
             logger.info("Changed from here on: %s", text)
+            if key == "GIOU.ACCUMULATION_STEPS" and depends_on_batch_split(cfg):
+                logger.warning("That changes the updates, since batch norm sees one pass at a time")

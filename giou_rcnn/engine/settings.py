@@ -1,9 +1,10 @@
 """Which settings the launcher accepts, takes from a checkpoint, and lets change on resume."""
 
 import itertools
+import logging
 import math
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,6 +15,8 @@ from giou_rcnn import hub
 from giou_rcnn.config import apply_settings, as_lists, default_config, flatten
 from giou_rcnn.errors import UserError
 from giou_rcnn.families import FAMILIES, RCNN, family_of
+
+logger = logging.getLogger(__name__)
 
 # Anything else here would be ignored without a word.
 _SUPPORTED: dict[str, list[Any]] = {
@@ -58,7 +61,8 @@ def blaming_settings(action: str) -> Iterator[None]:
         raise UserError(f"Cannot {action} with these settings: {cause[0]} (in {place.name})") from error
 
 
-def check_settings(cfg: CfgNode) -> None:
+def check_settings(cfg: CfgNode, named: Collection[str]) -> None:
+    """`named` are the keys that the command sets."""
     settings = flatten(cfg)
     for key, allowed in _SUPPORTED.items():
         if settings[key] not in allowed:
@@ -68,7 +72,7 @@ def check_settings(cfg: CfgNode) -> None:
     for key, least in _LEAST.items():
         if not least <= settings[key] < math.inf:
             raise UserError(f"{key} must be {least} or more, not {settings[key]}")
-    _refuse_another_familys(cfg)
+    _refuse_unread(cfg, named)
     if settings[RCNN.loss] == "iou" and not cfg.MODEL.ROI_HEADS.NAME.startswith("GIoU"):
         raise UserError(f"{cfg.MODEL.ROI_HEADS.NAME} has no iou loss: set MODEL.ROI_HEADS.NAME GIoUROIHeads")
     try:
@@ -79,22 +83,49 @@ def check_settings(cfg: CfgNode) -> None:
         ) from error
 
 
-def _refuse_another_familys(cfg: CfgNode) -> None:
+def _unread_settings(cfg: CfgNode) -> dict[str, str]:
+    """Prefixes of the keys that belong to another family's model, and that family's name."""
+    others = (family for family in FAMILIES.values() if family is not family_of(cfg))
+    return {prefix: family.name for family in others for prefix in family.own_settings}
+
+
+def _other_backbone(cfg: CfgNode) -> str:
+    return "MODEL.RESNETS." if cfg.MODEL.BACKBONE.NAME == "build_darknet53_backbone" else "MODEL.DARKNET."
+
+
+def _refuse_unread(cfg: CfgNode, named: Collection[str]) -> None:
     """The model would ignore them, and the run would not be what its command says."""
     own, defaults = family_of(cfg), flatten(default_config())
     changed = [key for key, value in flatten(cfg).items() if as_lists(value) != as_lists(defaults[key])]
-    for key, other in itertools.product(changed, FAMILIES.values()):
-        if other is not own and key.startswith(other.own_settings):
+    for key, (prefix, other) in itertools.product([*named, *changed], _unread_settings(cfg).items()):
+        if key.startswith(prefix):
             ending = key[key.rfind(".") :]
             twins = [twin for twin in defaults if twin.startswith(own.own_settings) and twin.endswith(ending)]
             advice = f" Did you mean {' or '.join(twins)}?" if twins else ""
-            raise UserError(f"{key} is a setting of {other.name}, and this model is {own.name}.{advice}")
+            raise UserError(f"{key} is a setting of {other}, and this model is {own.name}.{advice}")
+    for key in named:
+        if key.startswith(_other_backbone(cfg)):
+            raise UserError(f"{key} is not read by this model's backbone, {cfg.MODEL.BACKBONE.NAME}")
+
+
+def depends_on_batch_split(cfg: CfgNode) -> bool:
+    """Batch norm that is not frozen takes its statistics from one pass."""
+    unread = (*_unread_settings(cfg), _other_backbone(cfg))
+    norms = [
+        norm for key, norm in flatten(cfg).items() if key.endswith(".NORM") and not key.startswith(unread)
+    ]
+    return any("BN" in norm and norm != "FrozenBN" for norm in norms)
 
 
 def take_input_settings(cfg: CfgNode, trained: CfgNode, overrides: Mapping[str, Any]) -> None:
     """To fine-tune weights, feed them as they were fed, unless the command says otherwise."""
     stored = flatten(trained)
     apply_settings(cfg, {key: stored[key] for key in hub.NEEDED_SETTINGS if key not in overrides})
+    if as_lists(cfg.MODEL.YOLO.ANCHORS) != as_lists(trained.MODEL.YOLO.ANCHORS):
+        logger.warning(
+            "The weights must learn other anchors than their own, which are MODEL.YOLO.ANCHORS '%s'",
+            trained.MODEL.YOLO.ANCHORS,
+        )
 
 
 def take_model_settings(cfg: CfgNode, trained: CfgNode, overrides: Mapping[str, Any]) -> None:

@@ -16,6 +16,7 @@ from giou_rcnn.config import flatten
 from giou_rcnn.engine.checkpoint import Checkpoint
 from giou_rcnn.engine.settings import blaming_settings
 from giou_rcnn.errors import UserError
+from giou_rcnn.modeling.yolo.darknet import DarkNet53
 from giou_rcnn.speed import accelerate
 
 logger = logging.getLogger(__name__)
@@ -57,13 +58,15 @@ def load_weights(model: nn.Module, checkpoint: Checkpoint, *, fine_tune: bool, o
     unused = [name for name in given if name not in wanted and not _HARMLESS_EXTRA.search(name)]
 
     unfit = f"{checkpoint.source} does not fit this model"
+    if not fitting:
+        raise UserError(f"{unfit}: none of its {len(given)} weights has the name of a layer")
+    if not any(_PRETRAINED.search(name) for name in fitting) and any(map(_PRETRAINED.search, unused)):
+        raise UserError(f"{unfit}: it has another backbone")
     for name in misshapen:
         if name not in replaced:
             cause = " (the number of classes differs)" if name in per_class else ""
             shapes = f"{tuple(given[name].shape)} there and {tuple(wanted[name].shape)} here"
             raise UserError(f"{unfit}: {name} is {shapes}{cause}")
-    if not fitting:
-        raise UserError(f"{unfit}: none of its {len(given)} weights has the name of a layer")
     if needed := [name for name in missing if not fine_tune or _PRETRAINED.search(name)]:
         raise UserError(f"{unfit}: it has no weights for {_layers(needed)}")
     if surplus := [name for name in unused if not fine_tune or _PRETRAINED.search(name)]:
@@ -87,8 +90,9 @@ def make_model(cfg: CfgNode, checkpoint: Checkpoint | None, *, fine_tune: bool =
             assumed = ", ".join(f"{key} {flatten(cfg)[key]}" for key in hub.NEEDED_SETTINGS)
             logger.info("They do not say what input they expect. The config gives %s", assumed)
     elif any(isinstance(module, FrozenBatchNorm2d) for module in model.modules()):
+        for_resnet = f"MODEL.WEIGHTS {hub.PREFIX}timm/resnet50.tv_in1k, or MODEL.RESNETS.NORM GN "
         raise UserError(
             "MODEL.WEIGHTS is empty, and frozen batch norm diverges without pretrained weights. Set "
-            "MODEL.WEIGHTS hf://timm/resnet50.tv_in1k, or MODEL.RESNETS.NORM GN MODEL.BACKBONE.FREEZE_AT 0."
+            f"{'' if isinstance(model.backbone, DarkNet53) else for_resnet}MODEL.BACKBONE.FREEZE_AT 0."
         )
     return accelerate(model) if cfg.GIOU.ACCELERATE else model

@@ -8,6 +8,7 @@ import msgspec
 from detectron2.config import CfgNode
 
 from giou_rcnn.config import flatten
+from giou_rcnn.engine.settings import depends_on_batch_split
 from giou_rcnn.errors import UserError
 from giou_rcnn.files import write_json
 from giou_rcnn.study.arms import ARM_KEYS, Arm
@@ -23,13 +24,13 @@ _CIRCUMSTANCES = (
     "DATASETS.TEST",
     "GIOU.IMAGES",
     "GIOU.VAL_IMAGES",
-    "GIOU.ACCUMULATION_STEPS",  # the cure for running out of memory
     "DATALOADER.NUM_WORKERS",
     "SOLVER.CHECKPOINT_PERIOD",
     "TEST.EVAL_PERIOD",
     "VIS_PERIOD",
     "CUDNN_BENCHMARK",
 )
+_PASSES = "GIOU.ACCUMULATION_STEPS"
 
 
 class Plan(msgspec.Struct, frozen=True):
@@ -56,6 +57,8 @@ class Plan(msgspec.Struct, frozen=True):
 def learning_settings(cfg: CfgNode) -> dict[str, Any]:
     """The settings that decide what a run learns, as JSON holds them."""
     settings = {key: value for key, value in flatten(cfg).items() if not key.startswith(_CIRCUMSTANCES)}
+    if not depends_on_batch_split(cfg):
+        del settings[_PASSES]  # the cure for running out of memory
     return msgspec.json.decode(msgspec.json.encode(settings))
 
 
@@ -72,6 +75,8 @@ def check_same_study(earlier: Plan, plan: Plan, output: Path) -> None:
     changes = changed_settings(earlier.settings, plan.settings) + [
         f"other {role} labels" for role, digest in earlier.digests.items() if plan.digests.get(role) != digest
     ]
+    if _PASSES in plan.settings and plan.gpus_per_run != earlier.gpus_per_run:
+        changes.append(f"--num-gpus {earlier.gpus_per_run} -> {plan.gpus_per_run}")
     if changes:
         raise UserError(
             f"{output} holds a study with other settings: {'; '.join(changes)}. Undo the change, or choose "

@@ -31,6 +31,19 @@ def test_boxes_follow_their_pixels_through_jitter_flip_and_placement():
     assert np.ptp(top) > 20
 
 
+def test_what_a_crop_cuts_off_is_not_a_target_on_the_grey(shapes):
+    plain = {"INPUT.YOLO.HUE": 0, "INPUT.YOLO.SATURATION": 1, "INPUT.YOLO.EXPOSURE": 1}
+    cfg = narrow_config(YOLO, **plain, **{"INPUT.CROP.ENABLED": True, "INPUT.CROP.SIZE": [0.3, 0.9]})
+    batches = TrainingBatches(cfg, [read_dataset(shapes / "train.json")])
+    on_grey = [
+        (sample["image"][:, top:bottom, left:right] == 128).all(dim=0).sum()
+        for step in range(20)
+        for sample in batches[step][0]
+        for left, top, right, bottom in sample["instances"].gt_boxes.tensor.round().int().tolist()
+    ]
+    assert len(on_grey) > 20 and max(on_grey) == 0
+
+
 def test_colours_move_as_far_as_the_recipe_says():
     colour = np.array([[[150, 75, 80]]], np.uint8)  # a hue next to where the circle closes
     np.random.seed(0)

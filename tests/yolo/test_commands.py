@@ -99,6 +99,15 @@ def test_a_study_compares_the_papers_losses(shapes, tmp_path, capsys):
     ]
     assert len({row["loss_box_reg"] for row in first_rows}) == 3
     assert "YOLOv3 on" in (tmp_path / "report.html").read_text()
+    for split in ["GIOU.ACCUMULATION_STEPS", "2"], ["--num-gpus", "2"]:  # batch norm would see other images
+        assert main(["study", "--losses", "diou", "--output", str(tmp_path), *split]) == 1
+        assert f"{split[0]} 1 -> 2" in capsys.readouterr().err
+
+
+def test_fine_tuning_names_the_anchors_that_the_weights_had(overfitted, train, capsys):
+    anchors = [[size, size] for size in range(5, 50, 5)]
+    assert train(config=YOLO, **{"MODEL.WEIGHTS": overfitted, "MODEL.YOLO.ANCHORS": anchors}) == 0
+    assert "MODEL.YOLO.ANCHORS '[[10, 13]" in "".join(capsys.readouterr())
 
 
 @pytest.mark.parametrize(
@@ -106,6 +115,14 @@ def test_a_study_compares_the_papers_losses(shapes, tmp_path, capsys):
     [
         (YOLO, {RCNN.loss: "iou"}, f"Did you mean {FAMILY.loss}"),
         (FASTER, {FAMILY.loss: "iou"}, "is a setting of YOLOv3"),
+        (YOLO, {RCNN.loss: "smooth_l1"}, "is a setting of R-CNN"),  # though that is the key's default
+        (YOLO, {"MODEL.RESNETS.DEPTH": 101}, "not read by this model's backbone"),
+        (YOLO, {"MODEL.YOLO.NMS_THRESH_TEST": 45}, "from 0 to 1"),
+        (YOLO, {"MODEL.YOLO.ANCHORS": [[n / 10] * 2 for n in range(1, 10)]}, "in pixels"),
+        (YOLO, {"MODEL.YOLO.ANCHORS": [[n] * 2 for n in range(90, 0, -10)]}, "from the smallest"),
+        (YOLO, {"INPUT.MIN_SIZE_TRAIN": ()}, "at least one"),
+        (YOLO, {"MODEL.BACKBONE.FREEZE_AT": 2}, "Set MODEL.BACKBONE.FREEZE_AT 0"),
+        (YOLO, {"MODEL.WEIGHTS": "darknet53.conv.74"}, "trains from scratch"),
         (YOLO, {"MODEL.MASK_ON": True}, "is a setting of R-CNN"),
         (YOLO, {FAMILY.loss: "smooth_l1"}, "mse, iou, giou"),
         (YOLO, {"INPUT.MIN_SIZE_TEST": 32}, "MIN_SIZE_TEST and MAX_SIZE_TEST"),

@@ -31,8 +31,6 @@ class JitteredFit(T.Augmentation):
     """Stretch each edge by up to `jitter` of its length, and make the longer one `side`."""
 
     def __init__(self, side: int, jitter: float) -> None:
-        if not 0 <= jitter < 1:
-            raise ValueError(f"INPUT.YOLO.JITTER must be at least 0 and under 1, not {jitter}")
         self.side, self.jitter = side, jitter
 
     def get_transform(self, image: Pixels) -> T.Transform:
@@ -45,8 +43,6 @@ class RandomHSV(T.Augmentation):
     """Turn the hue by up to `hue` of a circle, and multiply or divide the others by up to their factors."""
 
     def __init__(self, hue: float, saturation: float, exposure: float) -> None:
-        if min(saturation, exposure) < 1:
-            raise ValueError("INPUT.YOLO.SATURATION and EXPOSURE must be 1 or more; 1 changes nothing")
         self.hue, self.saturation, self.exposure = hue, saturation, exposure
 
     def get_transform(self, image: Pixels) -> T.Transform:
@@ -72,4 +68,11 @@ class RandomPlacement(T.Augmentation):
     def get_transform(self, image: Pixels) -> T.Transform:
         rows, columns = self.side - image.shape[0], self.side - image.shape[1]
         top, left = np.random.randint([rows + 1, columns + 1]).tolist()
-        return T.PadTransform(left, top, columns - left, rows - top, pad_value=round(GREY))
+        height, width = image.shape[:2]
+        return _Padding(left, top, columns - left, rows - top, width, height, pad_value=round(GREY))
+
+
+class _Padding(T.PadTransform):
+    def apply_box(self, box: NDArray[np.floating]) -> NDArray[np.floating]:
+        """Clipped first, or what a crop or the image's edge cut off would lie on the grey as a target."""
+        return super().apply_box(np.clip(box, 0, [self.orig_w, self.orig_h] * 2))

@@ -11,11 +11,11 @@ from detectron2.structures import Boxes, Instances
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from giou_rcnn.errors import UserError
 from giou_rcnn.families import YOLO
 from giou_rcnn.modeling.yolo.anchors import STRIDES, Anchors, decode
-from giou_rcnn.modeling.yolo.head import ANCHORS_PER_CELL, CLASSES, DELTAS, OBJECTNESS, YOLOHead
+from giou_rcnn.modeling.yolo.head import CLASSES, DELTAS, OBJECTNESS, YOLOHead
 from giou_rcnn.modeling.yolo.losses import YOLOLosses
+from giou_rcnn.modeling.yolo.settings import check_settings
 
 GREY = 127.5
 # Only so many pairs of box and class go into NMS. At a low threshold there would be millions.
@@ -59,7 +59,7 @@ class YOLOv3(nn.Module):
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
         backbone, yolo = build_backbone(cfg), cfg.MODEL.YOLO
         shapes = backbone.output_shape().values()
-        _check(cfg, tuple(shape.stride for shape in shapes))
+        check_settings(cfg, tuple(shape.stride for shape in shapes))
         loss = yolo.BBOX_REG_LOSS_TYPE
         return {
             "backbone": backbone,
@@ -137,18 +137,3 @@ class YOLOv3(nn.Module):
         kept = kept[batched_nms(whole[kept], scores[kept].float(), classes[kept], self.test_nms_thresh)]
         kept = kept[: self.max_detections]
         return Instances(size, pred_boxes=boxes[kept], scores=scores[kept], pred_classes=classes[kept])
-
-
-def _check(cfg: CfgNode, strides: tuple[int, ...]) -> None:
-    if strides != STRIDES or len(cfg.MODEL.YOLO.CONV_DIMS) != len(STRIDES):
-        raise UserError(f"YOLOv3 needs backbone features at strides {STRIDES}, and a CONV_DIMS for each")
-    shapes = torch.tensor(cfg.MODEL.YOLO.ANCHORS)
-    if shapes.shape != (ANCHORS_PER_CELL * len(STRIDES), 2) or not (shapes > 0).all():
-        raise UserError("MODEL.YOLO.ANCHORS takes nine [width, height] pairs in pixels, from the smallest")
-    if cfg.INPUT.MIN_SIZE_TEST != cfg.INPUT.MAX_SIZE_TEST:
-        raise UserError(
-            "YOLOv3 fits an image in a square: give INPUT.MIN_SIZE_TEST and MAX_SIZE_TEST its side"
-        )
-    for side in (cfg.INPUT.MAX_SIZE_TEST, *cfg.INPUT.MIN_SIZE_TRAIN):
-        if side <= 0 or side % STRIDES[-1]:
-            raise UserError(f"YOLOv3's INPUT sizes must be multiples of {STRIDES[-1]}, which {side} is not")

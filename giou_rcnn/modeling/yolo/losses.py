@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from detectron2.structures import Boxes, pairwise_iou
+from detectron2.utils.events import get_event_storage
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -37,6 +38,7 @@ class YOLOLosses:
         chosen, table = outputs.flatten(0, 1).index_select(0, row), anchors.table[anchor]
         predicted = decode(chosen[:, DELTAS], table)
         log_overlaps("yolo", predicted.detach(), truth, owns)
+        get_event_storage().put_scalar("yolo/unassigned", (~owns).sum() / max(len(owns), 1))
         if self.box_loss == "mse":
             box_loss = _squared_error(chosen[:, DELTAS], table, truth, anchors.side)
         else:
