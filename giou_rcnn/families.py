@@ -62,7 +62,7 @@ YOLO = Family(
     min_score="MODEL.YOLO.SCORE_THRESH_TEST",
     own_settings=("MODEL.YOLO.", "MODEL.DARKNET.", "INPUT.YOLO."),
     # Chosen on a validation split: see docs/yolo.md.
-    own_weights={"mse": 1.0} | dict.fromkeys(OVERLAP_LOSSES, 1.0),
+    own_weights={"mse": 1.0} | dict.fromkeys(OVERLAP_LOSSES, 3.0),
     diverged_loss=1e6,  # its loss is a sum over an image's anchors and objects
 )
 
