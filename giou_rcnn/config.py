@@ -122,6 +122,7 @@ def parse_overrides(words: Sequence[Any]) -> dict[str, Any]:
 
 def read_config(name: str) -> CfgNode:
     """A YAML file or a `GIoU/` zoo name, over the defaults, on the best device present."""
+    register()  # before iopath first opens a file
     path = find_config(name)
     if path.suffix == ".py":
         raise UserError(f"{path} is a LazyConfig, which needs Detectron2's lazyconfig_train_net.py")
