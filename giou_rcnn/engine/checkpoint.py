@@ -16,6 +16,7 @@ from giou_rcnn.config import config_from_dump
 from giou_rcnn.errors import UserError
 from giou_rcnn.files import atomic_write
 from giou_rcnn.modeling.yolo.darknet_file import is_darknet_file, read_darknet_file
+from giou_rcnn.registration import register
 
 FORMAT_VERSION = 1
 
@@ -100,6 +101,7 @@ def _unpickle(path: Path, lazily: bool) -> Any:
 
 
 def _local_file(source: str) -> Path:
+    register()  # for hf://, and before iopath first opens a file
     try:
         path = Path(PathManager.get_local_path(source))
     except OSError as error:
@@ -107,8 +109,8 @@ def _local_file(source: str) -> Path:
             f"Cannot download {source}: {error}. Try MODEL.WEIGHTS hf://timm/resnet50.tv_in1k"
         ) from error
     if not path.is_file():
-        advice = '. Darknet publishes its own; MODEL.WEIGHTS "" trains from scratch' * is_darknet_file(path)
-        raise UserError(f"There is no weights file {source}{advice}")
+        advice = '. Darknet publishes its own; MODEL.WEIGHTS "" trains from scratch'
+        raise UserError(f"There is no weights file {source}{advice if is_darknet_file(path) else ''}")
     return path
 
 

@@ -28,7 +28,6 @@ from giou_rcnn.engine.weights import make_model
 from giou_rcnn.errors import UserError
 from giou_rcnn.families import family_of
 from giou_rcnn.modeling import YOLOv3
-from giou_rcnn.registration import register
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,6 @@ class Predictor:
     def __init__(self, run: str | Path, min_score: float = 0.5, overrides: Sequence[Any] = ()) -> None:
         if not 0 <= min_score <= 1:
             raise UserError(f"The minimum score must be from 0 to 1, not {min_score}")
-        register()
         checkpoint = read_trained(run)
         if checkpoint.config is None:
             raise UserError(
