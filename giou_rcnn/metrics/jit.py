@@ -6,8 +6,9 @@ from typing import Any
 import numba
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    options: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
+def compiled(function: Callable[..., Any], fused: bool = False) -> Callable[..., Any]:
+    """With `fused`, a multiplication and an addition may round once, as one instruction."""
+    options: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": fused and {"contract"}}
     try:
         return numba.njit(function, cache=True, **options)
     except RuntimeError:

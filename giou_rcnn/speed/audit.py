@@ -99,5 +99,7 @@ class _MethodReads(TorchFunctionMode):
 def count_syncs() -> Iterator[Counter[str]]:
     """Count, by name, the operations for which the host would wait for a GPU."""
     counts: Counter[str] = Counter()
-    with _MethodReads(counts), _OperatorReads(counts):
+    # Convolutions take their path for a GPU, since the CPU's own loops read tensors that are on the host.
+    as_on_a_gpu = mock.patch("giou_rcnn.speed.convolutions._cpu_kernels_type", return_value=None)
+    with as_on_a_gpu, _MethodReads(counts), _OperatorReads(counts):
         yield counts

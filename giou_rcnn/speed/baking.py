@@ -8,7 +8,7 @@ from detectron2.modeling.roi_heads import FastRCNNConvFCHead
 from torch import nn
 
 from giou_rcnn.speed.convolutions import is_stock_conv, scale_and_shift
-from giou_rcnn.speed.cpu_convolution import scaled
+from giou_rcnn.speed.elementwise import scaled
 
 
 def bake(model: nn.Module, dtype: torch.dtype) -> None:

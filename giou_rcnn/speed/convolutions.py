@@ -6,7 +6,8 @@ from detectron2.modeling.backbone.resnet import BottleneckBlock
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from giou_rcnn.speed.cpu_convolution import CpuConvolution, Layer, scaled
+from giou_rcnn.speed.cpu_convolution import CpuConvolution, Layer
+from giou_rcnn.speed.elementwise import scaled
 from giou_rcnn.speed.patching import behaves_as, override
 from giou_rcnn.speed.precision import has_native_bf16
 from giou_rcnn.speed.products import mkl_is_slow

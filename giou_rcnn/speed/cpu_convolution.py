@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from giou_rcnn.speed import winograd
+from giou_rcnn.speed.elementwise import finish, scaled, scaled_as
 from giou_rcnn.speed.pixels import as_maps, as_rows
 from giou_rcnn.speed.products import mkl_is_slow, onednn_convolution, product
 
@@ -26,10 +27,6 @@ class Layer(NamedTuple):
     relu: bool = False
 
 
-def scaled(weight: Tensor, scale: Tensor | None) -> Tensor:
-    return weight if scale is None else weight * scale.view(-1, 1, 1, 1)
-
-
 class _Direct:
     """oneDNN's convolution, except for the weight gradients that a matrix product gives faster."""
 
@@ -37,26 +34,23 @@ class _Direct:
         self.x, self.weight, self.scale, self.layer = x, weight, scale, layer
 
     def _folded(self) -> Tensor:
-        return scaled(self.weight, self.scale).to(self.x.dtype)
+        return scaled(self.weight, self.scale)
 
     def forward(self, shift: Tensor | None, residual: Tensor | None) -> Tensor:
         (stride, padding, relu), x = self.layer, self.x
         if x.dtype == torch.float64 or not torch.backends.mkldnn.is_available():
-            return self._finish(F.conv2d(x, self._folded(), shift, stride, padding), residual)
+            y = F.conv2d(x, self._folded(), None, stride, padding).contiguous(
+                memory_format=torch.channels_last
+            )
+            return finish(y, None, shift, residual, relu)
         shift = None if shift is None else shift.to(x.dtype)
         # The variant that also adds the residual spends more on a needless copy than it saves.
         activation = "relu" if relu and residual is None else "none"
         y = onednn_convolution(x, self._folded(), shift, padding, stride, activation=activation)
-        return y if residual is None else self._finish(y, residual)
-
-    def _finish(self, y: Tensor, residual: Tensor | None) -> Tensor:
-        if residual is not None:
-            y += residual
-        return y.relu_() if self.layer.relu else y
+        return y if residual is None else finish(y, None, None, residual, relu)
 
     def gradients(self, grad: Tensor, needs_x: bool, needs_weight: bool) -> Gradients:
-        pointwise = self.weight.shape[2:] == self.layer.stride == (1, 1)
-        by_product = pointwise if grad.dtype == torch.bfloat16 else not mkl_is_slow(grad)
+        by_product = grad.dtype != torch.bfloat16 and not mkl_is_slow(grad)
         geometry = self.layer.stride, self.layer.padding, (1, 1), False, (0, 0), 1
         wanted = needs_x, needs_weight and not by_product, False
         grad_x, grad_weight, _ = torch.ops.aten.convolution_backward(
@@ -66,7 +60,7 @@ class _Direct:
             return grad_x, None
         if by_product:
             grad_weight = self._weight_gradient(as_rows(grad))
-        return grad_x, scaled(grad_weight.to(self.weight.dtype), self.scale)
+        return grad_x, scaled(grad_weight, self.scale)
 
     def _weight_gradient(self, grad_rows: Tensor) -> Tensor:
         return as_maps(product(grad_rows.T, self._window_rows()), self.weight.shape)
@@ -88,21 +82,17 @@ class _MatrixProducts(_Direct):
     """For a map smaller than its weights, which are then neither scaled nor reordered."""
 
     def _matrix(self) -> Tensor:
-        return self.weight.movedim(1, 3).flatten(1).to(self.x.dtype)
+        return self.weight.movedim(1, 3).flatten(1)
 
     def forward(self, shift: Tensor | None, residual: Tensor | None) -> Tensor:
         windows = self._windows(self._padded_x())
         rows = product(windows.flatten(3).flatten(0, 2), self._matrix().T)
-        if self.scale is not None:
-            rows = rows * self.scale
-        if shift is not None:
-            rows += shift
         images, height, width = windows.shape[:3]
-        y = as_maps(rows.to(self.x.dtype), (images, len(self.weight), height, width))
-        return self._finish(y, residual)
+        y = as_maps(rows, (images, len(self.weight), height, width))
+        return finish(y, self.scale, shift, residual, self.layer.relu)
 
     def gradients(self, grad: Tensor, needs_x: bool, needs_weight: bool) -> Gradients:
-        rows = as_rows(grad) if self.scale is None else (as_rows(grad) * self.scale).to(grad.dtype)
+        rows = as_rows(grad) if self.scale is None else as_rows(grad) * self.scale
         grad_x = self._add_windows(product(rows, self._matrix())) if needs_x else None
         return grad_x, self._weight_gradient(rows) if needs_weight else None
 
@@ -121,7 +111,8 @@ class _MatrixProducts(_Direct):
 
 class _Winograd(_Direct):
     def forward(self, shift: Tensor | None, residual: Tensor | None) -> Tensor:
-        return self._finish(winograd.convolve(self.x, self._folded(), shift), residual)
+        y = winograd.convolve(self.x, self._folded(), shift, self.layer.relu and residual is None)
+        return y if residual is None else finish(y, None, None, residual, self.layer.relu)
 
     def gradients(self, grad: Tensor, needs_x: bool, needs_weight: bool) -> Gradients:
         # A large map without a norm is typically an FPN output, with gradient only under RoIs and anchors.
@@ -134,7 +125,10 @@ def _kernels(x: Tensor, weight: Tensor, scale: Tensor | None, layer: Layer) -> _
     kind = _Direct
     if weight.shape[2:] == (3, 3) and layer.stride == layer.padding == (1, 1) and winograd.pays(x, weight):
         kind = _Winograd
-    elif x[:, 0, :: layer.stride[0], :: layer.stride[1]].numel() <= len(weight):
+    elif len(x) * (x.shape[2] // layer.stride[0]) * (x.shape[3] // layer.stride[1]) <= len(weight):
+        kind = _MatrixProducts
+    elif x.dtype == torch.bfloat16 and weight.shape[2:] == (1, 1):
+        # oneDNN's weight gradient is slower, and with a stride and few channels it overruns its buffer.
         kind = _MatrixProducts
     return kind(x, weight, scale, layer)
 
@@ -155,11 +149,13 @@ class CpuConvolution(torch.autograd.Function):
         residual: Tensor | None,
         layer: Layer,
     ) -> Tensor:
+        ctx.layer, ctx.stored_as = layer, weight.dtype
+        if weight.dtype != x.dtype:  # the cast reads the weights anyway, so it takes the scale with it
+            weight, ctx.folded_scale, scale = scaled_as(weight, scale, x.dtype), scale, None
         # Detached, because autograd refuses a later in-place change to a view made here.
         with torch.autocast("cpu", enabled=False):
             y = _kernels(x, weight, scale, layer).forward(shift, residual).detach()
         ctx.save_for_backward(x, weight, scale, y if layer.relu else None)
-        ctx.layer = layer
         return y
 
     @staticmethod
@@ -170,5 +166,7 @@ class CpuConvolution(torch.autograd.Function):
         if y is not None:
             grad = torch.ops.aten.threshold_backward(grad, y, 0)
         grad_x, grad_weight = _kernels(x, weight, scale, ctx.layer).gradients(grad, needs_x, needs_weight)
+        if needs_weight and ctx.stored_as != x.dtype:
+            grad_weight = scaled_as(grad_weight, ctx.folded_scale, ctx.stored_as)
         grad_shift = as_rows(grad).sum(0) if needs_shift else None
         return grad_x, grad_weight, None, grad_shift, grad if needs_residual else None, None

@@ -34,11 +34,18 @@ def onednn_convolution(
     )
 
 
+def new_groups(like: Tensor, groups: int, count: int) -> Tensor:
+    """Empty (G, M, K) rows, with the width of `like`, laid out as `grouped_product` reads them."""
+    if mkl_is_slow(like):
+        return like.new_empty(count, groups, like.shape[1]).transpose(0, 1)
+    return like.new_empty(groups, count, like.shape[1])
+
+
 def grouped_product(rows: Tensor, weights: Tensor) -> Tensor:
-    """(M, G, K) and (G, N, K) -> (M, G, N): each group of rows through its own linear layer."""
+    """(G, M, K) and (G, N, K) -> (G, M, N): each group of rows through its own linear layer."""
     if not mkl_is_slow(rows):
-        return (rows.transpose(0, 1) @ weights.mT).transpose(0, 1)
-    count, groups, _ = rows.shape
-    pixels = rows.view(1, count, 1, -1).permute(0, 3, 1, 2)
+        return rows @ weights.mT
+    groups, count, _ = rows.shape
+    pixels = rows.transpose(0, 1).view(1, count, 1, -1).permute(0, 3, 1, 2)
     maps = onednn_convolution(pixels, weights.flatten(0, 1)[:, :, None, None], groups=groups)
-    return maps.permute(0, 2, 3, 1).reshape(count, groups, -1)
+    return maps.permute(0, 2, 3, 1).reshape(count, groups, -1).transpose(0, 1)

@@ -1,0 +1,62 @@
+"""Steps around a CPU convolution that would each take torch several passes over memory."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from giou_rcnn.metrics.jit import compiled
+from giou_rcnn.speed.loops import in_parallel, narrow, per_channel, widen
+from giou_rcnn.speed.pixels import as_maps, as_rows
+
+
+def scaled(weight: Tensor, scale: Tensor | None) -> Tensor:
+    return weight if scale is None else weight * scale.view(-1, 1, 1, 1)
+
+
+def scaled_as(weight: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """`scaled(weight, scale).to(dtype)`, without gradient."""
+    if scale is None:
+        return weight.to(dtype)
+    source = as_rows(weight).reshape(len(weight), -1).contiguous()
+    target = torch.empty_like(source, dtype=dtype)
+    in_parallel(_scale_rows, len(weight), source, per_channel(scale, source, 1, len(weight)), target)
+    return as_maps(target, weight.shape)
+
+
+@compiled
+def _scale_rows(source: Any, scale: NDArray[np.floating], target: Any, start: int, stop: int) -> None:
+    for row in range(start, stop):
+        for column in range(source.shape[1]):
+            target[row, column] = narrow(widen(source[row, column]) * scale[row], target.dtype)
+
+
+def finish(
+    y: Tensor, scale: Tensor | None, shift: Tensor | None, residual: Tensor | None, relu: bool
+) -> Tensor:
+    """relu(y * scale + shift + residual), in place on channels-last maps, without gradient."""
+    rows = as_rows(y)
+    added = rows[:0] if residual is None else as_rows(residual).contiguous()
+    channels = rows.shape[1]
+    in_parallel(
+        _finish,
+        len(rows),
+        rows,
+        per_channel(scale, y, 1, channels),
+        per_channel(shift, y, 0, channels),
+        added,
+        relu,
+    )
+    return y
+
+
+@compiled
+def _finish(rows: Any, scale: Any, shift: Any, residual: Any, relu: bool, start: int, stop: int) -> None:
+    zeros, floor = np.zeros(rows.shape[1], rows.dtype), np.float32(0 if relu else -np.inf)
+    for row in range(start, stop):
+        added = residual[row] if len(residual) else zeros
+        for c in range(rows.shape[1]):
+            value = widen(rows[row, c]) * scale[c] + shift[c] + widen(added[c])
+            rows[row, c] = narrow(floor if value < floor else value, rows.dtype)
