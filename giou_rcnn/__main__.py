@@ -1,4 +1,4 @@
-from giou_rcnn.cli import main
+from giou_rcnn.cli import program
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    raise SystemExit(program())

@@ -3,7 +3,7 @@
 
 import sys
 
-from giou_rcnn.cli import main
+from giou_rcnn.cli import program
 
 if __name__ == "__main__":
-    sys.exit(main(["train", *sys.argv[1:]]))
+    sys.exit(program("train"))

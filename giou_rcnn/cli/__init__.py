@@ -10,6 +10,7 @@ import io
 import sys
 from collections.abc import Sequence
 
+from giou_rcnn.cli.restart import restart_if_needed
 from giou_rcnn.errors import UserError
 
 COMMANDS = {
@@ -22,6 +23,14 @@ COMMANDS = {
     "predict": "detect objects in images with a trained model",
     "export": "save a trained model as ONNX or TorchScript",
 }
+
+
+def program(*command: str) -> int:
+    """`main` for a process of our own, which may be started again."""
+    arguments = [*command, *sys.argv[1:]]
+    if arguments[:1] == ["train"]:
+        restart_if_needed()
+    return main(arguments)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from giou_rcnn.speed.cpu_convolution import CpuConvolution, Layer
 from giou_rcnn.speed.elementwise import scaled
 from giou_rcnn.speed.patching import behaves_as, override
+from giou_rcnn.speed.pixels import as_maps, as_rows
 from giou_rcnn.speed.precision import has_native_bf16
 from giou_rcnn.speed.products import mkl_is_slow
 
@@ -54,8 +55,8 @@ def _bottleneck_forward(self: BottleneckBlock, x: Tensor) -> Tensor:
 def _linear_forward(self: nn.Linear, x: Tensor) -> Tensor:
     if x.dim() != 2 or not len(x) or _cpu_kernels_type(x) != x.dtype or not mkl_is_slow(x):
         return nn.Linear.forward(self, x)
-    maps, weight = x[:, :, None, None], self.weight[:, :, None, None]
-    return CpuConvolution.apply(maps, weight, None, self.bias, None, Layer()).flatten(1)
+    maps, weight = as_maps(x.contiguous(), (1, x.shape[1], len(x), 1)), self.weight[:, :, None, None]
+    return as_rows(CpuConvolution.apply(maps, weight, None, self.bias, None, Layer()))
 
 
 def _cpu_kernels_type(x: Tensor) -> torch.dtype | None:

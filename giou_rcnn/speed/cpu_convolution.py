@@ -39,10 +39,7 @@ class _Direct:
     def forward(self, shift: Tensor | None, residual: Tensor | None) -> Tensor:
         (stride, padding, relu), x = self.layer, self.x
         if x.dtype == torch.float64 or not torch.backends.mkldnn.is_available():
-            y = F.conv2d(x, self._folded(), None, stride, padding).contiguous(
-                memory_format=torch.channels_last
-            )
-            return finish(y, None, shift, residual, relu)
+            return finish(F.conv2d(x, self.weight, None, stride, padding), self.scale, shift, residual, relu)
         shift = None if shift is None else shift.to(x.dtype)
         # The variant that also adds the residual spends more on a needless copy than it saves.
         activation = "relu" if relu and residual is None else "none"
@@ -79,7 +76,7 @@ class _Direct:
 
 
 class _MatrixProducts(_Direct):
-    """For a map smaller than its weights, which are then neither scaled nor reordered."""
+    """Neither scales nor reorders the weights, which suits a map that is smaller than they are."""
 
     def _matrix(self) -> Tensor:
         return self.weight.movedim(1, 3).flatten(1)
@@ -115,8 +112,8 @@ class _Winograd(_Direct):
         return y if residual is None else finish(y, None, None, residual, self.layer.relu)
 
     def gradients(self, grad: Tensor, needs_x: bool, needs_weight: bool) -> Gradients:
-        # A large map without a norm is typically an FPN output, with gradient only under RoIs and anchors.
-        maybe_sparse = self.scale is None and self.x[0, 0].numel() >= FEWEST_SPARSE_PIXELS
+        # A large map without a ReLU is typically an FPN output, with gradient only under RoIs and anchors.
+        maybe_sparse = not self.layer.relu and self.x[0, 0].numel() >= FEWEST_SPARSE_PIXELS
         grad_x, grad_weight = winograd.gradients(grad, self.x, self._folded(), maybe_sparse)
         return grad_x, scaled(grad_weight, self.scale)
 

@@ -18,8 +18,8 @@ def scaled(weight: Tensor, scale: Tensor | None) -> Tensor:
 
 def scaled_as(weight: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
     """`scaled(weight, scale).to(dtype)`, without gradient."""
-    if scale is None:
-        return weight.to(dtype)
+    if scale is None or {weight.dtype, dtype} != {torch.float32, torch.bfloat16}:
+        return scaled(weight, scale).to(dtype)
     source = as_rows(weight).reshape(len(weight), -1).contiguous()
     target = torch.empty_like(source, dtype=dtype)
     in_parallel(_scale_rows, len(weight), source, per_channel(scale, source, 1, len(weight)), target)
@@ -36,20 +36,12 @@ def _scale_rows(source: Any, scale: NDArray[np.floating], target: Any, start: in
 def finish(
     y: Tensor, scale: Tensor | None, shift: Tensor | None, residual: Tensor | None, relu: bool
 ) -> Tensor:
-    """relu(y * scale + shift + residual), in place on channels-last maps, without gradient."""
-    rows = as_rows(y)
-    added = rows[:0] if residual is None else as_rows(residual).contiguous()
-    channels = rows.shape[1]
-    in_parallel(
-        _finish,
-        len(rows),
-        rows,
-        per_channel(scale, y, 1, channels),
-        per_channel(shift, y, 0, channels),
-        added,
-        relu,
-    )
-    return y
+    """relu(y * scale + shift + residual), without gradient. Channels-last `y` is overwritten."""
+    rows, channels = as_rows(y).contiguous(), y.shape[1]
+    added = rows[:0] if residual is None else as_rows(residual.expand_as(y)).contiguous()
+    scales, shifts = per_channel(scale, y, 1, channels), per_channel(shift, y, 0, channels)
+    in_parallel(_finish, len(rows), rows, scales, shifts, added, relu)
+    return as_maps(rows, y.shape)
 
 
 @compiled

@@ -24,7 +24,10 @@ _parallel_for.argtypes = [ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, _Task,
 
 
 def in_parallel(loop: Callable[..., None], count: int, *arguments: Any) -> None:
-    """Call `loop(*arguments, start, stop)` on parts of range(count). Tensors arrive as arrays."""
+    """Call `loop(*arguments, start, stop)` on parts of range(count). Tensors arrive as arrays.
+
+    A loop checks no index, so its caller answers for the shapes.
+    """
     task = partial(loop, *(_as_array(each) if isinstance(each, Tensor) else each for each in arguments))
     task(0, 0)  # compiles here, since ctypes would swallow an error or a Ctrl-C
     if _parallel_for(0, count, 1, _Task(task), None):
@@ -46,7 +49,7 @@ def per_channel(values: Tensor | None, like: Tensor, default: float, count: int)
     """One type of argument, with or without `values`, so that a loop compiles once."""
     if values is None:
         return np.full(count, default, precise_type(like))
-    return np.ascontiguousarray(at_least_fp32(values.detach()).numpy(), precise_type(like))
+    return np.ascontiguousarray(at_least_fp32(values.detach()).expand(count).numpy(), precise_type(like))
 
 
 def _from_bf16(bits: Any) -> Any:

@@ -1,6 +1,7 @@
 """A mask head that computes each RoI's own class alone, and logs without reading from the device."""
 
 import torch
+from detectron2.modeling import StandardROIHeads
 from detectron2.modeling.roi_heads.mask_head import MaskRCNNConvUpsampleHead, mask_rcnn_inference
 from detectron2.structures import Instances
 from detectron2.utils.events import get_event_storage
@@ -12,13 +13,24 @@ from giou_rcnn.speed.pixels import as_rows
 from giou_rcnn.speed.precision import at_least_fp32
 
 
-def rewrite(module: MaskRCNNConvUpsampleHead) -> None:
-    if (
+def rewrite(module: MaskRCNNConvUpsampleHead | StandardROIHeads) -> None:
+    if _is_stock_head(module):
+        override(module, "forward", _forward)
+    elif (
+        behaves_as(module, StandardROIHeads, "_forward_mask")
+        and module.mask_on
+        and module.mask_pooler is not None
+        and _is_stock_head(module.mask_head)
+    ):
+        module.mask_pooler.stays_channels_last = True
+
+
+def _is_stock_head(module: MaskRCNNConvUpsampleHead) -> bool:
+    return (
         behaves_as(module, MaskRCNNConvUpsampleHead, "__init__", "forward", "layers")
         and list(module) == [*module.conv_norm_relus, module.deconv, module.deconv_relu, module.predictor]
         and not module.vis_period
-    ):
-        override(module, "forward", _forward)
+    )
 
 
 def _forward(

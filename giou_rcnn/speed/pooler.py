@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from giou_rcnn.speed.gather import WeightedGather, starts_of
 from giou_rcnn.speed.patching import behaves_as, override
-from giou_rcnn.speed.pixels import level_layout
+from giou_rcnn.speed.pixels import as_maps, level_layout
 from giou_rcnn.speed.precision import at_least_fp32, autocast
 
 
@@ -125,5 +125,6 @@ def _pool(self: ROIPooler, x: list[Tensor], box_lists: list[Boxes]) -> Tensor:
     y_axis = _Axis(boxes[:, 1], lengths[:, 1], self.output_size[0], height, align.sampling_ratio)
     x_axis = _Axis(boxes[:, 0], lengths[:, 0], self.output_size[1], width, align.sampling_ratio)
     pooled = WeightedGather.apply(*_entries(y_axis, x_axis, first_row + image * height * width, width), *x)
-    # Stock's layout, since a head that is not rewritten may take views of it.
-    return pooled.view(len(boxes), *self.output_size, -1).permute(0, 3, 1, 2).contiguous()
+    pooled = as_maps(pooled, (len(boxes), pooled.shape[1], *self.output_size))
+    # Otherwise stock's layout, since a head that is not rewritten may take views of it.
+    return pooled if getattr(self, "stays_channels_last", False) else pooled.contiguous()

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from giou_rcnn.speed.pixels import as_maps, as_rows
+from giou_rcnn.speed.precision import at_least_fp32
 from giou_rcnn.speed.products import grouped_product, mkl_is_slow, new_groups
 from giou_rcnn.speed.tiles import OUTSIDE, Tiles, transform
 
@@ -64,20 +65,14 @@ def gradients(grad: Tensor, x: Tensor, weight: Tensor, maybe_sparse: bool) -> tu
         has_gradient = np.append((torch.linalg.vector_norm(grad_pixels, dim=1) != 0).numpy(), False)
         all_windows = all_windows[has_gradient[all_windows].any(axis=(1, 2))]
     grad_x = x.new_zeros(pixels.shape) if maybe_sparse else x.new_empty(pixels.shape)
-    parts = []
+    grad_weight = at_least_fp32(x.new_zeros(9 * len(weight), x.shape[1]))  # in bf16, a long sum would drift
+    part = x.new_empty(grad_weight.shape)
     for windows in _groups(all_windows):
         spectrum = _spectrum(WINDOW, grad_pixels, windows)
         transform(TILE.T, *_as_table(grouped_product(spectrum, kernel)), grad_x, _tiles(windows))
         grad_kernel = spectrum.mT @ _spectrum(TILE, pixels, _tiles(windows))
-        parts.append(x.new_empty(9 * len(weight), x.shape[1]))
-        transform(flipped.T, *_as_table(grad_kernel), parts[-1], _taps(weight))
-    grad_weight = (
-        parts[0]
-        if len(parts) == 1
-        else torch.stack(parts).sum(0)
-        if parts
-        else x.new_zeros(9 * len(weight), x.shape[1])
-    )
+        transform(flipped.T, *_as_table(grad_kernel), part, _taps(weight))
+        grad_weight += part
     return as_maps(grad_x, x.shape), as_maps(grad_weight, weight.shape)
 
 

@@ -7,6 +7,7 @@ import dataclasses
 import itertools
 import logging
 import multiprocessing
+import os
 import sys
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -15,6 +16,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest import mock
 
 import torch
 from detectron2 import solver
@@ -28,6 +30,7 @@ from detectron2.utils.env import seed_all_rng
 from detectron2.utils.events import EventStorage
 
 from giou_rcnn import register, speed
+from giou_rcnn.cli.restart import tuned_environment
 from giou_rcnn.engine.batches import TrainingBatches
 from giou_rcnn.engine.job_data import read_job_data
 from giou_rcnn.engine.loader import load
@@ -215,7 +218,9 @@ def started(side: Callable[..., Steps], cfg: CfgNode, *args: Any) -> Iterator[Si
     """A fresh process that has built its side and taken one step."""
     start = time.perf_counter()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        process.submit(_start, side, cfg, *args).result()
+        restarts = side is our_training and args != ("allocator",)  # as tools/train_net.py does
+        with mock.patch.dict(os.environ, tuned_environment(os.environ) if restarts else {}):
+            process.submit(_start, side, cfg, *args).result()
         running = Side(process, start_up=time.perf_counter() - start)
         running.first_step = running.seconds(1)
         yield running
