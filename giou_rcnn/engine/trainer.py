@@ -22,6 +22,7 @@ from giou_rcnn.engine.samples import Sample
 from giou_rcnn.engine.weights import first_non_finite
 from giou_rcnn.errors import Diverged, UserError
 from giou_rcnn.families import family_of
+from giou_rcnn.speed import early_update
 from giou_rcnn.speed.precision import autocast, resolve_precision
 
 logger = logging.getLogger(__name__)
@@ -68,6 +69,12 @@ class Trainer:
         if comm.get_world_size() > 1:
             device_ids = [torch.cuda.current_device()] if self._device.type == "cuda" else None
             self._parallel = DistributedDataParallel(model, device_ids=device_ids, broadcast_buffers=False)
+        self._updates_early = (
+            cfg.GIOU.ACCELERATE
+            and len(batches.slots) == comm.get_world_size() == 1
+            and not self._scaler.is_enabled()
+            and early_update.suits(cfg, model)
+        )
         model.train()
 
     def step(self, passes: list[list[Sample]], stop_signal: int = 0) -> int:
@@ -75,6 +82,10 @@ class Trainer:
         self.storage.iter = self.steps
         self.storage.put_scalar("data_time", time.perf_counter() - self._step_ended)
         self._latest_passes = passes
+        # Read from the schedule afresh, so that it has no state to save and a changed one applies on resume.
+        self._schedule.last_epoch = self.steps
+        for group, rate in zip(self._optimizer.param_groups, self._schedule.get_lr(), strict=True):
+            group["lr"] = rate
         self._optimizer.zero_grad()
         losses: dict[str, Any] = defaultdict(float)
         for number, samples in enumerate(passes):
@@ -85,16 +96,14 @@ class Trainer:
                     derive_seed(self.cfg.SEED, MODEL, self.steps, self.batches.slots[number, 0])
                 )
                 pass_losses = self._losses(self._parallel, samples, self.steps)
-                self._scaler.scale(torch.stack(list(pass_losses.values())).sum() / len(passes)).backward()
+                total = torch.stack(list(pass_losses.values())).sum() / len(passes)
+                with early_update.during_backward(self._optimizer) if self._updates_early else nullcontext():
+                    self._scaler.scale(total).backward()
             for name, loss in pass_losses.items():
                 losses[name] += loss.detach() / len(passes)
 
         means, stop_signal = self._agree(losses, stop_signal)
         self._check_loss(sum(means.values()), self.steps)
-        # Read from the schedule afresh, so that it has no state to save and a changed one applies on resume.
-        self._schedule.last_epoch = self.steps
-        for group, rate in zip(self._optimizer.param_groups, self._schedule.get_lr(), strict=True):
-            group["lr"] = rate
         self._scaler.unscale_(self._optimizer)
         self._scaler.step(self._optimizer)
         self._scaler.update()

@@ -163,7 +163,7 @@ class CpuConvolution(torch.autograd.Function):
         if y is not None:
             grad = torch.ops.aten.threshold_backward(grad, y, 0)
         grad_x, grad_weight = _kernels(x, weight, scale, ctx.layer).gradients(grad, needs_x, needs_weight)
-        if needs_weight and ctx.stored_as != x.dtype:
+        if grad_weight is not None and ctx.stored_as != x.dtype:
             grad_weight = scaled_as(grad_weight, ctx.folded_scale, ctx.stored_as)
         grad_shift = as_rows(grad).sum(0) if needs_shift else None
         return grad_x, grad_weight, None, grad_shift, grad if needs_residual else None, None

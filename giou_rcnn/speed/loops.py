@@ -18,6 +18,7 @@ from torch import Tensor
 
 from giou_rcnn.speed.precision import at_least_fp32
 
+_intrinsic: Any = intrinsic  # its annotations count the first argument, which callers do not pass
 _Task = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
 _parallel_for = ctypes.CDLL(torch._C.__file__).torch_parallel_for  # of torch's stable C interface
 _parallel_for.argtypes = [ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, _Task, ctypes.c_void_p]
@@ -62,7 +63,7 @@ def _to_bf16(value: Any) -> Any:
     return np.uint16(nearest_even >> 16) if value == value else np.uint16(0x7FC0)
 
 
-@intrinsic
+@_intrinsic
 def widen(_: Any, element: Any) -> Any:
     """In a compiled loop, an array's element as a number."""
     if element != types.uint16:
@@ -72,7 +73,7 @@ def widen(_: Any, element: Any) -> Any:
     )
 
 
-@intrinsic
+@_intrinsic
 def narrow(_: Any, number: Any, kind: Any) -> Any:
     """In a compiled loop, a number as an element for an array whose dtype is `kind`."""
     if kind.dtype != types.uint16:

@@ -94,8 +94,8 @@ def _as_table(spectrum: Tensor) -> tuple[Tensor, Tiles]:
     """The memory of a spectrum, whichever of its first two axes is outermost, and its tiles there."""
     _, count, channels = spectrum.shape
     if spectrum.is_contiguous():
-        rows = np.arange(count, dtype=np.int32)[:, None] + np.arange(0, 36 * count, count, dtype=np.int32)
-        return spectrum.view(-1, channels), rows.reshape(count, 6, 6)
+        rows = np.arange(36 * count, dtype=np.int32).reshape(6, 6, count)
+        return spectrum.view(-1, channels), rows.transpose(2, 0, 1)
     return spectrum.transpose(0, 1).view(-1, channels), _in_order(count, 6)
 
 

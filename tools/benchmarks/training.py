@@ -7,16 +7,19 @@ import os
 import platform
 import warnings
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 
 import torch
 from detectron2.config import CfgNode
+from detectron2.utils.file_io import PathManager
 
-from benchmarks import training_sides as sides
+from benchmarks import our_sides, sides, stock_sides
+from giou_rcnn.cli.restart import tuned_environment
 from giou_rcnn.config import load_config
 from giou_rcnn.engine.catalog import load_dataset
 from giou_rcnn.engine.run_folder import read_trained
+from giou_rcnn.engine.trainer import compute_dtype
 from giou_rcnn.engine.weights import make_model
 from giou_rcnn.speed import accelerate
 from giou_rcnn.speed.audit import losses_and_gradients, relative_errors
@@ -61,6 +64,19 @@ def _config(args: argparse.Namespace, case: str, batch: int = 2, precision: str 
     return cfg
 
 
+def _with_local_weights(cfg: CfgNode) -> CfgNode:
+    """Stock alone knows neither hf:// nor run folders."""
+    cfg = cfg.clone()
+    cfg.MODEL.WEIGHTS = PathManager.get_local_path(read_trained(cfg.MODEL.WEIGHTS).source)
+    return cfg
+
+
+def _our_training(cfg: CfgNode, without: str = "") -> AbstractContextManager[sides.Side]:
+    """In the environment that tools/train_net.py gives itself."""
+    environment = os.environ if without == "allocator" else tuned_environment(os.environ)
+    return sides.started(our_sides.training, cfg, without, environment=environment)
+
+
 def _precisions(device: str) -> list[str]:
     """fp32, and the default where that is something else."""
     default = resolve_precision("auto", device)
@@ -92,7 +108,7 @@ def _check_equality(args: argparse.Namespace) -> None:
     cfg.GIOU.ACCELERATE = False
     torch.manual_seed(0)
     stock = make_model(cfg, read_trained(cfg.MODEL.WEIGHTS), fine_tune=True).double()
-    batch = sides.training_batches(cfg)[0][0]
+    batch = our_sides.training_batches(cfg)[0][0]
     actual = losses_and_gradients(accelerate(copy.deepcopy(stock)), batch)
     errors = relative_errors(actual, losses_and_gradients(stock, batch))
     worst = max(errors, key=errors.__getitem__)
@@ -104,15 +120,15 @@ def _check_equality(args: argparse.Namespace) -> None:
 def _time_training(args: argparse.Namespace, case: str, batch: int) -> None:
     """All precisions take turns together, since our default is also compared with stock's, which is fp32."""
     configs = {name: _config(args, case, batch, name) for name in _precisions(args.device)}
-    steps, batches = _steps_per_turn(configs["fp32"]), sides.training_batches(configs["fp32"])
+    steps, batches = _steps_per_turn(configs["fp32"]), our_sides.training_batches(configs["fp32"])
     files = [Path(file) for step in range(args.turns * steps + 2) for file in batches.files(step)]
     with ExitStack() as stack:
         running = [
             stack.enter_context(side)
             for cfg in configs.values()
             for side in (
-                sides.started(sides.stock_training, cfg, files),
-                sides.started(sides.our_training, cfg),
+                sides.started(stock_sides.training, _with_local_weights(cfg), files, compute_dtype(cfg)),
+                _our_training(cfg),
             )
         ]
         times = _take_turns(running, args.turns, steps)
@@ -141,11 +157,9 @@ def _time_inference(args: argparse.Namespace, run: Path, full_size: bool, precis
     if full_size:
         cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST = 800, 1333
     files = [Path(file) for file in load_dataset(cfg.DATASETS.TEST[0], cfg.GIOU.VAL_IMAGES).image_files]
-    stock_cfg = cfg.clone()
-    stock_cfg.GIOU.PRECISION = "fp32"  # DefaultPredictor has no other
     with (
-        sides.started(sides.stock_inference, stock_cfg, files) as stock,
-        sides.started(sides.our_inference, cfg, files) as ours,
+        sides.started(stock_sides.inference, cfg, files) as stock,
+        sides.started(our_sides.inference, cfg, files) as ours,
     ):
         slow, fast = _take_turns((stock, ours), args.turns, _steps_per_turn(cfg))
     name = f"{run.name}, {cfg.INPUT.MIN_SIZE_TEST}/{cfg.INPUT.MAX_SIZE_TEST}, {precision}"
@@ -153,16 +167,17 @@ def _time_inference(args: argparse.Namespace, run: Path, full_size: bool, precis
         name,
         f"{slow:.3f} / {fast:.3f}",
         f"{slow / fast:.2f}x",
+        f"{stock.start_up:.1f} / {ours.start_up:.1f}",
         f"{stock.first_step:.2f} / {ours.first_step:.2f}",
     )
 
 
-def _time_shares(args: argparse.Namespace) -> None:
-    cfg = _config(args, args.shares_of, args.batches[0], "auto")
-    for part in sides.PARTS:
+def _time_shares(args: argparse.Namespace, precision: str) -> None:
+    cfg = _config(args, args.shares_of, args.batches[0], precision)
+    for part in our_sides.PARTS:
         with (
-            sides.started(sides.our_training, cfg, part) as lacking,
-            sides.started(sides.our_training, cfg) as whole,
+            _our_training(cfg, without=part) as lacking,
+            _our_training(cfg) as whole,
         ):
             slow, fast = _take_turns((lacking, whole), args.turns, _steps_per_turn(cfg))
             memory = lacking.peak_megabytes() / whole.peak_megabytes()
@@ -193,11 +208,15 @@ def main(argv: Sequence[str]) -> None:
     if "inference" in args.parts and not args.runs:
         print("\nInference is not timed: it needs trained models, named with --runs.")
     elif "inference" in args.parts:
-        _print_header("Inference, stock in fp32 / ours", "Run", "Image, s", "Speed-up", "First image, s")
+        _print_header(
+            "Inference, stock in fp32 / ours", "Run", "Image, s", "Speed-up", "Start-up, s", "First image, s"
+        )
         for run, full_size, precision in itertools.product(
             args.runs, (False, True), _precisions(args.device)
         ):
             _time_inference(args, run, full_size, precision)
     if "shares" in args.parts:
-        _print_header(f"{args.shares_of}, without / with one rewrite", "Rewrite", "Step, s", "Time", "Memory")
-        _time_shares(args)
+        for precision in _precisions(args.device):
+            title = f"{args.shares_of}, {precision}, without / with one rewrite"
+            _print_header(title, "Rewrite", "Step, s", "Time", "Memory")
+            _time_shares(args, precision)

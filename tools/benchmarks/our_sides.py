@@ -1,0 +1,77 @@
+"""giou_rcnn's side of the training benchmark."""
+
+import itertools
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from detectron2 import solver
+from detectron2.config import CfgNode
+from detectron2.utils.env import seed_all_rng
+
+from benchmarks.sides import Steps
+from giou_rcnn import register, speed
+from giou_rcnn.engine.batches import TrainingBatches
+from giou_rcnn.engine.job_data import read_job_data
+from giou_rcnn.engine.loader import load
+from giou_rcnn.engine.predictor import Predictor
+from giou_rcnn.engine.run_folder import read_trained
+from giou_rcnn.engine.trainer import Trainer
+from giou_rcnn.engine.weights import make_model
+from giou_rcnn.speed import early_update, winograd
+
+PARTS = (*speed.REWRITES, "winograd", "allocator", "optimizer", "early_update")
+
+
+def training_batches(cfg: CfgNode) -> TrainingBatches:
+    return TrainingBatches(cfg, read_job_data(cfg, cfg.DATASETS.TRAIN, [], may_change_classes=True).train)
+
+
+def training(cfg: CfgNode, without: str = "") -> Steps:
+    """The calls that tools/train_net.py makes, leaving out one of PARTS if asked to."""
+    register()
+    if without != "allocator":
+        speed.tune_process()
+    if without == "winograd":
+        winograd.FEWEST_CHANNELS = sys.maxsize
+    if without == "optimizer":
+        speed.build_optimizer = solver.build_optimizer
+    if without == "early_update":
+        early_update.KNOWN_PACKAGES = ()
+    seed_all_rng(cfg.SEED)
+    plain = cfg.clone()
+    plain.GIOU.ACCELERATE = False
+    model = make_model(plain, read_trained(cfg.MODEL.WEIGHTS), fine_tune=True)
+    speed.accelerate(model, [name for name in speed.REWRITES if name != without])
+    trainer = Trainer(cfg, model, training_batches(cfg))
+    with (
+        load(trainer.batches, range(cfg.SOLVER.MAX_ITER), cfg.DATALOADER.NUM_WORKERS) as batches,
+        trainer.storage,
+    ):
+        yield
+        for batch in batches:
+            trainer.step(batch)
+            yield
+
+
+def inference(cfg: CfgNode, files: Sequence[Path]) -> Steps:
+    overrides = [
+        "MODEL.DEVICE",
+        cfg.MODEL.DEVICE,
+        "GIOU.ACCELERATE",
+        True,
+        "GIOU.PRECISION",
+        cfg.GIOU.PRECISION,
+    ]
+    overrides += [
+        "INPUT.MIN_SIZE_TEST",
+        cfg.INPUT.MIN_SIZE_TEST,
+        "INPUT.MAX_SIZE_TEST",
+        cfg.INPUT.MAX_SIZE_TEST,
+    ]
+    register()
+    predictor = Predictor(cfg.MODEL.WEIGHTS, cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST, overrides)
+    yield
+    for file in itertools.cycle(files):
+        predictor(file)
+        yield

@@ -1,0 +1,99 @@
+"""Run each side of the training benchmark in a process of its own, a few steps at a time.
+
+They cannot share one: giou_rcnn tunes the whole process's allocator, and peak memory is the process's.
+"""
+
+import dataclasses
+import logging
+import multiprocessing
+import os
+import time
+from collections.abc import Callable, Generator, Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.modeling import GeneralizedRCNN
+
+Steps = Generator[None, None, None]
+
+_steps: Steps  # of the side that this process runs
+
+
+def _start(side: Callable[..., Steps], cfg: CfgNode, *args: Any) -> None:
+    global _steps
+    logging.disable(logging.WARNING)
+    _steps = side(cfg, *args)
+    next(_steps)
+
+
+def _advance(steps: int) -> float:
+    start = time.perf_counter()
+    for _ in range(steps):
+        next(_steps)
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def _syncs() -> int:
+    from giou_rcnn.speed.audit import count_syncs  # only now, so that it is not in stock's memory
+
+    def forget_the_loader(module: torch.nn.Module, _: Any) -> None:
+        if isinstance(module, GeneralizedRCNN):  # the batch was made on the host, where nothing waits
+            counts.clear()
+
+    with count_syncs() as counts, torch.nn.modules.module.register_module_forward_pre_hook(forget_the_loader):
+        next(_steps)
+    return counts.total()
+
+
+def _peak_megabytes() -> float:
+    if torch.cuda.is_initialized():
+        return torch.cuda.max_memory_allocated() / 2**20
+    # Not getrusage, whose peak a process inherits from its parent.
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 2**10
+
+
+def _stop() -> None:
+    _steps.close()
+
+
+@dataclasses.dataclass
+class Side:
+    process: ProcessPoolExecutor
+    start_up: float = 0
+    first_step: float = 0
+
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        result = self.process.submit(function, *args).result()
+        time.sleep(0.25)  # OpenMP's idle threads spin for 0.2 s, which would slow the other side
+        return result
+
+    def seconds(self, steps: int) -> float:
+        return self.call(_advance, steps)
+
+    def syncs(self) -> int:
+        return self.call(_syncs)
+
+    def peak_megabytes(self) -> float:
+        return self.call(_peak_megabytes)
+
+
+@contextmanager
+def started(
+    side: Callable[..., Steps], cfg: CfgNode, *args: Any, environment: Mapping[str, str] = os.environ
+) -> Iterator[Side]:
+    """A fresh process that has built its side and taken one step."""
+    start = time.perf_counter()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        with mock.patch.dict(os.environ, environment):
+            process.submit(_start, side, cfg, *args).result()
+        running = Side(process, start_up=time.perf_counter() - start)
+        running.first_step = running.seconds(1)
+        yield running
+        running.call(_stop)
