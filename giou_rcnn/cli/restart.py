@@ -1,8 +1,4 @@
-"""Start the program again with a setting of glibc's allocator that is read only at launch.
-
-glibc cuts slivers from the ends of each aligned block, which every tensor is, and its thread cache holds on
-to them. Freed tensors then cannot merge, and the heap of a CPU run grows to nearly twice what it holds.
-"""
+"""Start the program again with settings of glibc's allocator that are read only at launch."""
 
 import os
 import platform
@@ -10,15 +6,21 @@ import shutil
 import sys
 from collections.abc import Mapping
 
-SETTING = "glibc.malloc.tcache_count"
+TUNABLES = {
+    # glibc cuts slivers from the ends of each aligned block, which every tensor is, and its thread cache
+    # holds on to them. Freed tensors then cannot merge, and the heap grows far beyond what is in use.
+    "glibc.malloc.tcache_count": 0,
+    "glibc.malloc.hugetlb": 1,  # transparent huge pages
+}
 
 
 def tuned_environment(environment: Mapping[str, str]) -> dict[str, str]:
-    """Unchanged if the user has chosen a value, or where tensors are likely to live on a GPU."""
-    tunables = environment.get("GLIBC_TUNABLES", "")
-    if SETTING in tunables or platform.libc_ver()[0] != "glibc" or shutil.which("nvidia-smi"):
+    """The user's own values stay. Nothing changes where tensors are likely to live on a GPU."""
+    if platform.libc_ver()[0] != "glibc" or shutil.which("nvidia-smi"):
         return dict(environment)
-    return {**environment, "GLIBC_TUNABLES": f"{tunables}:{SETTING}=0".lstrip(":")}
+    given = environment.get("GLIBC_TUNABLES", "")
+    added = [f"{name}={value}" for name, value in TUNABLES.items() if f"{name}=" not in given]
+    return {**environment, "GLIBC_TUNABLES": ":".join(filter(None, [given, *added]))}
 
 
 def restart_if_needed() -> None:

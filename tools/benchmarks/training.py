@@ -61,12 +61,7 @@ def _config(args: argparse.Namespace, case: str, batch: int = 2, precision: str 
     cfg = load_config(CASES[case], [*overrides, "SOLVER.IMS_PER_BATCH", batch, "SOLVER.BASE_LR", batch / 800])
     if args.device == "cpu":  # workers would load during the other side's turn, off the clock
         cfg.DATALOADER.NUM_WORKERS = 0
-    return cfg
-
-
-def _with_local_weights(cfg: CfgNode) -> CfgNode:
-    """Stock alone knows neither hf:// nor run folders."""
-    cfg = cfg.clone()
+    # Both sides read the same file, since stock alone knows neither hf:// nor run folders.
     cfg.MODEL.WEIGHTS = PathManager.get_local_path(read_trained(cfg.MODEL.WEIGHTS).source)
     return cfg
 
@@ -127,7 +122,7 @@ def _time_training(args: argparse.Namespace, case: str, batch: int) -> None:
             stack.enter_context(side)
             for cfg in configs.values()
             for side in (
-                sides.started(stock_sides.training, _with_local_weights(cfg), files, compute_dtype(cfg)),
+                sides.started(stock_sides.training, cfg, files, compute_dtype(cfg)),
                 _our_training(cfg),
             )
         ]
