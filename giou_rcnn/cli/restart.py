@@ -6,6 +6,7 @@ import shutil
 import sys
 from collections.abc import Mapping
 
+NO_RESTART = "GIOU_RCNN_NO_RESTART"
 TUNABLES = {
     # glibc cuts slivers from the ends of each aligned block, which every tensor is, and its thread cache
     # holds on to them. Freed tensors then cannot merge, and the heap grows far beyond what is in use.
@@ -28,5 +29,6 @@ def restart_if_needed() -> None:
     tuned = tuned_environment(os.environ)
     # Not a notebook or a wrapper that runs our script, which would lose its state.
     is_own_process = sys.orig_argv[-len(sys.argv) :] in (sys.argv, ["giou_rcnn", *sys.argv[1:]])
-    if is_own_process and tuned != dict(os.environ):
-        os.execve(sys.executable, sys.orig_argv, tuned)
+    if is_own_process and NO_RESTART not in os.environ and tuned != dict(os.environ):
+        # Marked, because glibc hides the tunables from a privileged program, which would restart for ever.
+        os.execve(sys.executable, sys.orig_argv, tuned | {NO_RESTART: "1"})

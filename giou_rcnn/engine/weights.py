@@ -31,9 +31,11 @@ _HARMLESS_EXTRA = re.compile(r"cell_anchors|^pixel_(mean|std)$|\.(mask|keypoint)
 
 
 def first_non_finite(weights: Mapping[str, Tensor]) -> str | None:
-    # The extremes show a NaN too, and take a tenth of the time of `isfinite` on everything.
-    extremes = ((name, torch.stack(value.aminmax())) for name, value in weights.items() if value.numel())
-    return next((name for name, pair in extremes if not pair.isfinite().all()), None)
+    # The extremes show a NaN too, and are far quicker than `isfinite` on everything.
+    for name, value in weights.items():
+        if value.is_floating_point() and value.numel() and not torch.stack(value.aminmax()).isfinite().all():
+            return name
+    return None
 
 
 class _WithoutRandomStart(TorchFunctionMode):

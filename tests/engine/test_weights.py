@@ -11,7 +11,7 @@ from detectron2.modeling import build_model
 from tiny import narrow_config, weights_of
 
 from giou_rcnn.engine.checkpoint import read_checkpoint
-from giou_rcnn.engine.weights import make_model
+from giou_rcnn.engine.weights import first_non_finite, make_model
 from giou_rcnn.errors import UserError
 
 
@@ -21,6 +21,15 @@ def stock_model(**settings):
 
 def assert_same_state(first, second):
     torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("place", [0, 40_001, -1])
+def test_one_value_that_is_not_finite_is_found(bad, place):
+    weights = {"empty": torch.zeros(0), "count": torch.tensor(3), "large": torch.full((70_003,), 3e38)}
+    assert first_non_finite(weights) is None
+    weights["large"][place] = bad
+    assert first_non_finite(weights) == "large"
 
 
 def test_our_checkpoints_load_in_stock_and_hold_plain_types(train):
