@@ -41,6 +41,7 @@ def test_other_commands_wrappers_and_those_who_decline_do_not(tmp_path):
     assert launches(tmp_path, SCRIPT, GIOU_RCNN_NO_RESTART="1") == ["None"]
     wrapper = f"import runpy; runpy.run_path({SCRIPT!r}, run_name='__main__')"
     assert launches(tmp_path, "-c", wrapper) == ["None"]
+    assert launches(tmp_path, "-m", "cProfile", "-o", tmp_path / "profile", SCRIPT) == ["None"]
 
 
 def test_the_users_own_values_stay(monkeypatch):

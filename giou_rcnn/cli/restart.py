@@ -1,7 +1,9 @@
 """Start the program again with settings of glibc's allocator that are read only at launch."""
 
+import itertools
 import os
 import platform
+import re
 import shutil
 import sys
 from collections.abc import Mapping
@@ -24,11 +26,15 @@ def tuned_environment(environment: Mapping[str, str]) -> dict[str, str]:
     return {**environment, "GLIBC_TUNABLES": ":".join(filter(None, [given, *added]))}
 
 
+def _is_own_process() -> bool:
+    """Not a notebook, debugger or wrapper that runs our script, which would lose its state."""
+    command = list(itertools.dropwhile(re.compile(r"-[^cm]+").fullmatch, sys.orig_argv[1:]))
+    return command in (sys.argv, ["-m", "giou_rcnn", *sys.argv[1:]])
+
+
 def restart_if_needed() -> None:
     """Call it before anything else has happened, since that would happen twice."""
     tuned = tuned_environment(os.environ)
-    # Not a notebook or a wrapper that runs our script, which would lose its state.
-    is_own_process = sys.orig_argv[-len(sys.argv) :] in (sys.argv, ["giou_rcnn", *sys.argv[1:]])
-    if is_own_process and NO_RESTART not in os.environ and tuned != dict(os.environ):
+    if _is_own_process() and NO_RESTART not in os.environ and tuned != dict(os.environ):
         # Marked, because glibc hides the tunables from a privileged program, which would restart for ever.
         os.execve(sys.executable, sys.orig_argv, tuned | {NO_RESTART: "1"})

@@ -97,9 +97,10 @@ class _MethodReads(TorchFunctionMode):
 
 @contextmanager
 def count_syncs() -> Iterator[Counter[str]]:
-    """Count, by name, the operations for which the host would wait for a GPU."""
+    """Count, by name, the operations for which the host would wait for a GPU.
+
+    Under a dispatch mode, convolutions take their path for a GPU.
+    """
     counts: Counter[str] = Counter()
-    # Convolutions take their path for a GPU, since the CPU's own loops read tensors that are on the host.
-    as_on_a_gpu = mock.patch("giou_rcnn.speed.convolutions._cpu_kernels_type", return_value=None)
-    with as_on_a_gpu, _MethodReads(counts), _OperatorReads(counts):
+    with _MethodReads(counts), _OperatorReads(counts):
         yield counts

@@ -5,6 +5,7 @@ from detectron2.layers import Conv2d, FrozenBatchNorm2d
 from detectron2.modeling.backbone.resnet import BottleneckBlock
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from giou_rcnn.speed.cpu_convolution import CpuConvolution, Layer
 from giou_rcnn.speed.elementwise import scaled
@@ -61,7 +62,9 @@ def _linear_forward(self: nn.Linear, x: Tensor) -> Tensor:
 
 def _cpu_kernels_type(x: Tensor) -> torch.dtype | None:
     """The type that a layer on `x` computes in, if our CPU kernels have it."""
-    if x.device.type != "cpu":
+    # What a compiled loop writes is hidden from anything that records torch's operators.
+    is_recorded = torch.compiler.is_compiling() or torch.jit.is_tracing() or is_in_torch_dispatch_mode()
+    if x.device.type != "cpu" or is_recorded:
         return None
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
     native = dtype in (torch.float32, torch.float64) or (

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from giou_rcnn.speed import winograd
@@ -146,9 +147,10 @@ class CpuConvolution(torch.autograd.Function):
         residual: Tensor | None,
         layer: Layer,
     ) -> Tensor:
-        ctx.layer, ctx.stored_as = layer, weight.dtype
+        ctx.layer, ctx.stored_as, ctx.scale = layer, weight.dtype, scale
         if weight.dtype != x.dtype:  # the cast reads the weights anyway, so it takes the scale with it
-            weight, ctx.folded_scale, scale = scaled_as(weight, scale, x.dtype), scale, None
+            weight = scaled_as(weight, scale, x.dtype)
+            scale = None
         # Detached, because autograd refuses a later in-place change to a view made here.
         with torch.autocast("cpu", enabled=False):
             y = _kernels(x, weight, scale, layer).forward(shift, residual).detach()
@@ -156,6 +158,7 @@ class CpuConvolution(torch.autograd.Function):
         return y
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, scale, y = ctx.saved_tensors
         needs_x, needs_weight, _, needs_shift, needs_residual = ctx.needs_input_grad[:5]
@@ -164,6 +167,6 @@ class CpuConvolution(torch.autograd.Function):
             grad = torch.ops.aten.threshold_backward(grad, y, 0)
         grad_x, grad_weight = _kernels(x, weight, scale, ctx.layer).gradients(grad, needs_x, needs_weight)
         if grad_weight is not None and ctx.stored_as != x.dtype:
-            grad_weight = scaled_as(grad_weight, ctx.folded_scale, ctx.stored_as)
+            grad_weight = scaled_as(grad_weight, ctx.scale, ctx.stored_as)
         grad_shift = as_rows(grad).sum(0) if needs_shift else None
         return grad_x, grad_weight, None, grad_shift, grad if needs_residual else None, None

@@ -7,8 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from giou_rcnn.metrics.jit import compiled
-from giou_rcnn.speed.loops import in_parallel, narrow, per_channel, widen
+from giou_rcnn.speed.loops import in_parallel, narrow, per_channel, tensor_loop, widen
 from giou_rcnn.speed.pixels import as_maps, as_rows
 
 
@@ -26,7 +25,7 @@ def scaled_as(weight: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tenso
     return as_maps(target, weight.shape)
 
 
-@compiled
+@tensor_loop
 def _scale_rows(source: Any, scale: NDArray[np.floating], target: Any, start: int, stop: int) -> None:
     for row in range(start, stop):
         for column in range(source.shape[1]):
@@ -44,7 +43,7 @@ def finish(
     return as_maps(rows, y.shape)
 
 
-@compiled
+@tensor_loop
 def _finish(rows: Any, scale: Any, shift: Any, residual: Any, relu: bool, start: int, stop: int) -> None:
     zeros, floor = np.zeros(rows.shape[1], rows.dtype), np.float32(0 if relu else -np.inf)
     for row in range(start, stop):

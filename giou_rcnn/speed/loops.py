@@ -5,8 +5,10 @@ child that uses it.
 """
 
 import ctypes
+import zlib
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,12 +18,19 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 from torch import Tensor
 
+from giou_rcnn.metrics.jit import compiled
 from giou_rcnn.speed.precision import at_least_fp32
 
 _intrinsic: Any = intrinsic  # its annotations count the first argument, which callers do not pass
-_Task = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
+_Task = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)  # ignores a third argument, the context
 _parallel_for = ctypes.CDLL(torch._C.__file__).torch_parallel_for  # of torch's stable C interface
 _parallel_for.argtypes = [ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, _Task, ctypes.c_void_p]
+
+
+def tensor_loop(function: Callable[..., None]) -> Callable[..., None]:
+    # numba's cache watches only the loop's own file, yet `widen` and `narrow` are compiled into it.
+    function.__qualname__ += f"_{zlib.crc32(Path(__file__).read_bytes()):x}"
+    return compiled(function, fused=True)
 
 
 def in_parallel(loop: Callable[..., None], count: int, *arguments: Any) -> None:

@@ -8,6 +8,7 @@ from detectron2.utils.events import get_event_storage
 from torch import Tensor
 from torch.nn import functional as F
 
+from giou_rcnn.speed import pooler
 from giou_rcnn.speed.patching import behaves_as, override
 from giou_rcnn.speed.pixels import as_rows
 from giou_rcnn.speed.precision import at_least_fp32
@@ -22,7 +23,7 @@ def rewrite(module: MaskRCNNConvUpsampleHead | StandardROIHeads) -> None:
         and module.mask_pooler is not None
         and _is_stock_head(module.mask_head)
     ):
-        module.mask_pooler.stays_channels_last = True
+        pooler.keep_channels_last(module.mask_pooler)
 
 
 def _is_stock_head(module: MaskRCNNConvUpsampleHead) -> bool:

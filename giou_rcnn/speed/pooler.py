@@ -25,6 +25,11 @@ def rewrite(module: nn.Module) -> None:
         override(module, "forward", _pool)
 
 
+def keep_channels_last(module: nn.Module) -> None:
+    """For a pooler whose head would only change stock's layout back."""
+    vars(module)["stays_channels_last"] = True
+
+
 class _Axis:
     """The sample points of R RoIs with B bins each, along one axis."""
 

@@ -1,14 +1,12 @@
 """Multiply small square tiles of pixels by a matrix on both sides, as each of Winograd's transforms does."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from giou_rcnn.metrics.jit import compiled
-from giou_rcnn.speed.loops import in_parallel, narrow, per_channel, precise_type, widen
+from giou_rcnn.speed.loops import in_parallel, narrow, per_channel, precise_type, tensor_loop, widen
 
 SIDE = 6
 OUTSIDE = -1
@@ -36,7 +34,7 @@ def transform(
     in_parallel(_transform, len(source_tiles), padded, source.contiguous(), target, *tiles, shifts, relu)
 
 
-@partial(compiled, fused=True)
+@tensor_loop
 def _transform(
     matrix: Any,
     source: Any,

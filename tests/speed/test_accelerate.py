@@ -6,6 +6,7 @@ import torch
 from detectron2 import solver
 from detectron2.layers import Conv2d
 from detectron2.modeling.poolers import ROIPooler
+from detectron2.modeling.roi_heads.mask_head import MaskRCNNConvUpsampleHead
 from detectron2.utils.events import EventStorage
 from speed.tiny_models import tiny_batch, tiny_config, tiny_model
 
@@ -60,6 +61,16 @@ def test_modules_with_behaviour_of_their_own_are_left_alone():
         assert "forward" not in vars(accelerate(module))
     rpn = accelerate(tiny_model("faster", **{"RPN.CONV_DIMS": [-1, -1]})).proposal_generator
     assert "forward" not in vars(rpn)
+
+
+def test_a_mask_head_of_the_users_own_gets_stocks_layout():
+    class Own(MaskRCNNConvUpsampleHead):
+        def layers(self, x):
+            return super().layers(x.view(len(x), -1).view_as(x))
+
+    model = tiny_model("mask", torch.float32)
+    model.roi_heads.mask_head.__class__ = Own
+    assert all(gradient.isfinite().all() for gradient in seeded_step(accelerate(model)))
 
 
 def test_a_diverged_rpn_raises_as_in_stock():

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 from speed.tiny_models import tiny_batch, tiny_config, tiny_model
@@ -43,7 +45,9 @@ def test_a_model_with_foreign_code_is_updated_afterwards():
     ids=["plain", "two_passes", "clipped", "scaled"],
 )
 def test_a_run_ends_in_the_same_weights_without_it(train, tmp_path, monkeypatch, settings):
-    assert train(**settings) == 0
+    with mock.patch.object(early_update, "during_backward", wraps=early_update.during_backward) as used:
+        assert train(**settings) == 0
+    assert used.called == (not settings)
     monkeypatch.setattr(early_update, "suits", lambda *_: False)
     assert train(output=tmp_path / "late", **settings) == 0
     assert_same_weights(train.output / "model_final.pth", tmp_path / "late/model_final.pth")

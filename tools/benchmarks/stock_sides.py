@@ -31,8 +31,7 @@ def _as_stock(cfg: CfgNode) -> CfgNode:
 def training(cfg: CfgNode, files: Sequence[Path], dtype: torch.dtype) -> Steps:
     """DefaultTrainer, on the images that our side draws, in the same order."""
     cfg = _as_stock(cfg)
-    labels, folder = cfg.DATASETS.TRAIN[0], str(files[0].parent)
-    DatasetCatalog.register("benchmark", lambda: load_coco_json(labels, folder, "benchmark"))
+    DatasetCatalog.register("benchmark", lambda: load_coco_json(cfg.DATASETS.TRAIN[0], "", "benchmark"))
     by_name = {
         Path(record["file_name"]).name: record
         for record in get_detection_dataset_dicts("benchmark", filter_empty=False)
@@ -41,7 +40,7 @@ def training(cfg: CfgNode, files: Sequence[Path], dtype: torch.dtype) -> Steps:
     class InOrder(DefaultTrainer):
         @classmethod
         def build_train_loader(cls, cfg: CfgNode) -> Any:
-            records = [by_name[file.name] for file in files]
+            records = [by_name[file.name] | {"file_name": str(file)} for file in files]
             sampler = torch.utils.data.SequentialSampler(records)
             return build_detection_train_loader(
                 cfg, dataset=records, sampler=sampler, aspect_ratio_grouping=False
