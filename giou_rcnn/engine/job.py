@@ -22,11 +22,12 @@ from giou_rcnn.engine.catalog import is_registered
 from giou_rcnn.engine.checkpoint import Checkpoint
 from giou_rcnn.engine.console import JobLog, job_log
 from giou_rcnn.engine.job_data import JobData, fit_config, read_job_data
+from giou_rcnn.engine.precision import compute_dtype, inference_dtype
 from giou_rcnn.engine.processes import on_main
 from giou_rcnn.engine.resuming import checkpoint_to_resume, reconcile
 from giou_rcnn.engine.run_folder import RunFolder, new_numbered_folder, read_trained
 from giou_rcnn.engine.stopping import on_stop_signal, stop_now
-from giou_rcnn.engine.trainer import Trainer, compute_dtype
+from giou_rcnn.engine.trainer import Trainer
 from giou_rcnn.engine.training_run import TrainingRun
 from giou_rcnn.engine.validation import Results, evaluate_all, in_stock_shape
 from giou_rcnn.engine.weights import make_model
@@ -86,7 +87,8 @@ class Job:
             torch.backends.cudnn.benchmark = cfg.CUDNN_BENCHMARK
             if cfg.GIOU.ACCELERATE:
                 speed.tune_process()
-            precision = str(compute_dtype(cfg)).removeprefix("torch.")
+            dtype = inference_dtype(cfg) if self.eval_only else compute_dtype(cfg)
+            precision = str(dtype).removeprefix("torch.")
             logger.info("Device: %d x %s, %s", comm.get_world_size(), cfg.MODEL.DEVICE, precision)
             try:
                 folder, results = (self._score if self.eval_only else self._train)(cfg, log, held)

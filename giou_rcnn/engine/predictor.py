@@ -19,11 +19,11 @@ from giou_rcnn.config import apply_settings, flatten, parse_overrides
 from giou_rcnn.data.images import ImageSource, read_image
 from giou_rcnn.drawing import draw_boxes
 from giou_rcnn.engine.batches import EVALUATION_BATCH
+from giou_rcnn.engine.precision import in_inference_precision, inference_dtype
 from giou_rcnn.engine.run_folder import read_trained
 from giou_rcnn.engine.samples import Sample, SampleMaker
 from giou_rcnn.engine.settings import check_settings
 from giou_rcnn.engine.threads import map_ahead
-from giou_rcnn.engine.trainer import compute_dtype, in_precision
 from giou_rcnn.engine.weights import make_model
 from giou_rcnn.errors import UserError
 from giou_rcnn.families import family_of
@@ -64,8 +64,7 @@ class Predictor:
             )
         self.checkpoint, self.steps = checkpoint.source, checkpoint.steps
         self.cfg = checkpoint.config
-        if self.cfg.GIOU.PRECISION != "fp32":
-            self.cfg.GIOU.PRECISION = "auto"  # this machine may only emulate the type that it was trained in
+        self.cfg.GIOU.PRECISION = "auto"  # this machine may only emulate the type that it was trained in
         named = parse_overrides(overrides)
         apply_settings(self.cfg, {family_of(self.cfg).min_score: min_score} | named)
         check_settings(self.cfg, named)
@@ -75,7 +74,7 @@ class Predictor:
         self.class_names: list[str] = self.cfg.GIOU.CLASS_NAMES
         self.model: GeneralizedRCNN | YOLOv3 = make_model(self.cfg, checkpoint).eval()
         if self.cfg.GIOU.ACCELERATE:
-            speed.bake(self.model, compute_dtype(self.cfg))
+            speed.bake(self.model, inference_dtype(self.cfg))
         self._maker = SampleMaker.for_testing(self.cfg)
 
     def __str__(self) -> str:
@@ -96,7 +95,7 @@ class Predictor:
         if batch_size < 1:
             raise UserError(f"The batch size must be 1 or more, not {batch_size}")
         # Kernels follow the batch's size, and in bf16 the rounding shows. A CPU gains little by batches.
-        singly = self.model.device.type == "cpu" and compute_dtype(self.cfg) != torch.float32
+        singly = self.model.device.type == "cpu" and inference_dtype(self.cfg) != torch.float32
         return self._in_batches(images, 1 if singly else batch_size)
 
     def _in_batches(self, images: Iterable[ImageSource], batch_size: int) -> Iterator[Prediction | UserError]:
@@ -128,7 +127,7 @@ class Predictor:
 
     def _detect(self, samples: list[Sample]) -> list[Instances]:
         # Masks stay small until their image's turn comes: at full size, a batch of them can take gigabytes.
-        with torch.no_grad(), in_precision(self.cfg):
+        with torch.no_grad(), in_inference_precision(self.cfg):
             return self.model.inference(samples, do_postprocess=False)
 
     def _prediction(self, pixels: NDArray[np.uint8], found: Instances) -> Prediction:

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import defaultdict
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -18,28 +18,14 @@ from giou_rcnn import speed
 from giou_rcnn.engine.batches import MODEL, TrainingBatches, derive_seed
 from giou_rcnn.engine.checkpoint import Checkpoint
 from giou_rcnn.engine.history import MeanStorage
+from giou_rcnn.engine.precision import compute_dtype, in_precision
 from giou_rcnn.engine.samples import Sample
 from giou_rcnn.engine.weights import first_non_finite
-from giou_rcnn.errors import Diverged, UserError
+from giou_rcnn.errors import Diverged
 from giou_rcnn.families import family_of
 from giou_rcnn.speed import early_update
-from giou_rcnn.speed.precision import autocast, resolve_precision
 
 logger = logging.getLogger(__name__)
-
-
-def compute_dtype(cfg: CfgNode) -> torch.dtype:
-    dtype = resolve_precision(cfg.GIOU.PRECISION, torch.device(cfg.MODEL.DEVICE), cfg.SOLVER.AMP.ENABLED)
-    if dtype != torch.bfloat16 or cfg.GIOU.ACCELERATE:
-        return dtype
-    # Stock's RoIAlign casts boxes to the features' type, and bf16 rounds a coordinate of 1029 to 1032.
-    if cfg.GIOU.PRECISION == "bf16":
-        raise UserError("GIOU.PRECISION bf16 needs GIOU.ACCELERATE True, which keeps box geometry in fp32")
-    return torch.float32
-
-
-def in_precision(cfg: CfgNode) -> AbstractContextManager[Any]:
-    return autocast(torch.device(cfg.MODEL.DEVICE), compute_dtype(cfg))
 
 
 def _build_schedule(cfg: CfgNode, optimizer: torch.optim.Optimizer) -> torch.optim.lr_scheduler.LRScheduler:

@@ -16,8 +16,8 @@ from giou_rcnn.engine.batches import EvaluationBatches
 from giou_rcnn.engine.evaluator import GIoUEvaluator
 from giou_rcnn.engine.history import MeanStorage
 from giou_rcnn.engine.loader import load
+from giou_rcnn.engine.precision import in_inference_precision
 from giou_rcnn.engine.samples import Sample
-from giou_rcnn.engine.trainer import in_precision
 
 Results = dict[str, Any]
 
@@ -48,7 +48,7 @@ def evaluate(
     hidden = None if comm.is_main_process() else True
     with inference_context(model), torch.no_grad(), load(batches, mine, cfg.DATALOADER.NUM_WORKERS) as loaded:
         for samples in tqdm(loaded, "Evaluating", len(mine), leave=False, unit="batch", disable=hidden):
-            with in_precision(cfg):
+            with in_inference_precision(cfg):
                 outputs = model(samples)
                 if with_loss:
                     losses.append(_summed_losses(model, samples))

@@ -15,11 +15,10 @@ from giou_rcnn.data.detections import read_detections
 from giou_rcnn.errors import UserError
 from giou_rcnn.export.check import probe_image
 
-FP32 = ["GIOU.PRECISION", "fp32"]
 
 
 def predict(run, *images, output, flags=()):
-    return main(["predict", *map(str, [run, *images, "--output", output, "--set", *FP32, *flags])])
+    return main(["predict", *map(str, [run, *images, "--output", output, *flags])])
 
 
 def save(path, height=50, width=70):
@@ -38,7 +37,7 @@ def contents(folder):
 
 @pytest.fixture(scope="module")
 def predictor(mask_run):
-    return Predictor(mask_run, 0.3, [*FP32, "TEST.DETECTIONS_PER_IMAGE", 8])
+    return Predictor(mask_run, 0.3, ["TEST.DETECTIONS_PER_IMAGE", 8])
 
 
 def test_a_path_a_pil_image_and_an_array_give_what_the_model_gives(predictor, tmp_path):
@@ -96,7 +95,7 @@ def test_the_file_holds_the_predictions_and_reads_as_coco(mask_run, shapes, tmp_
     assert f"{mask_run / 'model_final.pth'} (after 7 steps)" in capsys.readouterr().out
     coco = COCO(tmp_path / "detections.json")
     assert len(coco.imgs) == 6
-    predictor = Predictor(mask_run, 0.3, [*FP32, *flags[-2:]])
+    predictor = Predictor(mask_run, 0.3, flags[-2:])
     for image in coco.imgs.values():
         expected, found = predictor(image["file_name"]), coco.imgToAnns[image["id"]]
         assert [coco.cats[one["category_id"]]["name"] for one in found] == expected.labels != []

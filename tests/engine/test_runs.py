@@ -4,10 +4,11 @@ import pytest
 import torch
 from tiny import MASK, assert_same_weights, contents, edited, narrow_config, results_of, weights_of
 
+from giou_rcnn import Predictor
 from giou_rcnn.cli import main
 from giou_rcnn.engine.checkpoint import read_checkpoint
 from giou_rcnn.engine.history import read_metrics
-from giou_rcnn.engine.trainer import compute_dtype
+from giou_rcnn.engine.precision import compute_dtype
 from giou_rcnn.errors import UserError
 
 SCORED = {"MODEL.ROI_HEADS.SCORE_THRESH_TEST": 0.0, "SOLVER.MAX_ITER": 12, "SOLVER.STEPS": ()}
@@ -285,3 +286,24 @@ def test_stocks_modules_never_get_bf16_boxes(monkeypatch):
     assert compute_dtype(narrow_config(**plain, **{"GIOU.PRECISION": "auto"})) == torch.float32
     with pytest.raises(UserError, match="ACCELERATE"):
         compute_dtype(narrow_config(**plain, **{"GIOU.PRECISION": "bf16"}))
+
+
+def test_a_run_that_trains_in_bf16_is_scored_and_predicts_in_fp32(train, tmp_path, monkeypatch):
+    monkeypatch.setattr("giou_rcnn.speed.precision.has_native_bf16", lambda device: True)
+    assert train(**{"GIOU.PRECISION": "auto"}) == 0
+    assert "bfloat16" in (train.output / "log.txt").read_text()
+    found, image = {}, next((train.shapes / "val").iterdir())
+    for precision in "fp32", "bf16":
+        chosen = ["GIOU.PRECISION", precision]
+        again = ["MODEL.WEIGHTS", str(train.output), "OUTPUT_DIR", str(tmp_path / precision)]
+        assert main(["train", "--eval-only", *again, *chosen]) == 0
+        found[precision] = (
+            (tmp_path / precision / "detections.json").read_text(),
+            Predictor(train.output, 0, chosen)(image).instances.scores.tolist(),
+        )
+    by_default = (
+        (train.output / "detections.json").read_text(),
+        Predictor(train.output, 0)(image).instances.scores.tolist(),
+    )
+    assert by_default == found["fp32"]
+    assert all(default != reduced for default, reduced in zip(by_default, found["bf16"], strict=True))

@@ -18,8 +18,8 @@ from benchmarks import our_sides, sides, stock_sides
 from giou_rcnn.cli.restart import tuned_environment
 from giou_rcnn.config import load_config
 from giou_rcnn.engine.catalog import load_dataset
+from giou_rcnn.engine.precision import compute_dtype
 from giou_rcnn.engine.run_folder import read_trained
-from giou_rcnn.engine.trainer import compute_dtype
 from giou_rcnn.engine.weights import make_model
 from giou_rcnn.speed import accelerate
 from giou_rcnn.speed.audit import losses_and_gradients, relative_errors
@@ -73,9 +73,9 @@ def _our_training(cfg: CfgNode, without: str = "") -> AbstractContextManager[sid
 
 
 def _precisions(device: str) -> list[str]:
-    """fp32, and the default where that is something else."""
+    """fp32, and the default for training where that is something else."""
     default = resolve_precision("auto", device)
-    return ["fp32"] + (["auto"] if default != torch.float32 else ["fp16"] if device == "cuda" else [])
+    return ["fp32"] + (["bf16"] if default == torch.bfloat16 else ["fp16"] if device == "cuda" else [])
 
 
 def _steps_per_turn(cfg: CfgNode) -> int:
