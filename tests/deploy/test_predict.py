@@ -16,7 +16,6 @@ from giou_rcnn.errors import UserError
 from giou_rcnn.export.check import probe_image
 
 
-
 def predict(run, *images, output, flags=()):
     return main(["predict", *map(str, [run, *images, "--output", output, *flags])])
 

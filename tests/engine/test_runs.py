@@ -299,11 +299,11 @@ def test_a_run_that_trains_in_bf16_is_scored_and_predicts_in_fp32(train, tmp_pat
         assert main(["train", "--eval-only", *again, *chosen]) == 0
         found[precision] = (
             (tmp_path / precision / "detections.json").read_text(),
-            Predictor(train.output, 0, chosen)(image).instances.scores.tolist(),
+            Predictor(train.output, 0, chosen)(image).scores.tolist(),
         )
     by_default = (
         (train.output / "detections.json").read_text(),
-        Predictor(train.output, 0)(image).instances.scores.tolist(),
+        Predictor(train.output, 0)(image).scores.tolist(),
     )
     assert by_default == found["fp32"]
     assert all(default != reduced for default, reduced in zip(by_default, found["bf16"], strict=True))
