@@ -20,6 +20,7 @@ from giou_rcnn.config import load_config
 from giou_rcnn.engine.catalog import load_dataset
 from giou_rcnn.engine.precision import compute_dtype
 from giou_rcnn.engine.run_folder import read_trained
+from giou_rcnn.engine.settings import take_input_settings
 from giou_rcnn.engine.weights import make_model
 from giou_rcnn.speed import accelerate
 from giou_rcnn.speed.audit import losses_and_gradients, relative_errors
@@ -61,8 +62,12 @@ def _config(args: argparse.Namespace, case: str, batch: int = 2, precision: str 
     cfg = load_config(CASES[case], [*overrides, "SOLVER.IMS_PER_BATCH", batch, "SOLVER.BASE_LR", batch / 800])
     if args.device == "cpu":  # workers would load during the other side's turn, off the clock
         cfg.DATALOADER.NUM_WORKERS = 0
+    cfg.INPUT.MASK_FORMAT = load_dataset(cfg.DATASETS.TRAIN[0], "").mask_format
+    start = read_trained(cfg.MODEL.WEIGHTS)
+    if start.config:
+        take_input_settings(cfg, start.config, {})
     # Both sides read the same file, since stock alone knows neither hf:// nor run folders.
-    cfg.MODEL.WEIGHTS = PathManager.get_local_path(read_trained(cfg.MODEL.WEIGHTS).source)
+    cfg.MODEL.WEIGHTS = PathManager.get_local_path(start.source)
     return cfg
 
 
