@@ -33,7 +33,8 @@ _HARMLESS_EXTRA = re.compile(r"cell_anchors|^pixel_(mean|std)$|\.(mask|keypoint)
 def first_non_finite(weights: Mapping[str, Tensor]) -> str | None:
     # The extremes show a NaN too, and are far quicker than `isfinite` on everything.
     for name, value in weights.items():
-        if value.is_floating_point() and value.numel() and not torch.stack(value.aminmax()).isfinite().all():
+        real = torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
+        if real.is_floating_point() and real.numel() and not torch.stack(real.aminmax()).isfinite().all():
             return name
     return None
 

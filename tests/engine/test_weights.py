@@ -32,6 +32,11 @@ def test_one_value_that_is_not_finite_is_found(bad, place):
     assert first_non_finite(weights) == "large"
 
 
+def test_complex_weights_are_checked_too():
+    weights = {"whole": torch.tensor([1 + 2j]), "broken": torch.tensor([complex(1, torch.nan)])}
+    assert first_non_finite(weights) == "broken"
+
+
 def test_our_checkpoints_load_in_stock_and_hold_plain_types(train):
     assert train() == 0
     model = stock_model(**{"MODEL.ROI_HEADS.NUM_CLASSES": 3})
