@@ -34,7 +34,8 @@ def _is_own_process() -> bool:
 
 def restart_if_needed() -> None:
     """Call it before anything else has happened, since that would happen twice."""
-    tuned = tuned_environment(os.environ)
-    if _is_own_process() and NO_RESTART not in os.environ and tuned != dict(os.environ):
+    if NO_RESTART in os.environ or not _is_own_process():
+        return
+    if (tuned := tuned_environment(os.environ)) != dict(os.environ):
         # Marked, because glibc hides the tunables from a privileged program, which would restart for ever.
         os.execve(sys.executable, sys.orig_argv, tuned | {NO_RESTART: "1"})

@@ -64,7 +64,7 @@ class Predictor:
             )
         self.checkpoint, self.steps = checkpoint.source, checkpoint.steps
         self.cfg = checkpoint.config
-        self.cfg.GIOU.PRECISION = "auto"  # this machine may only emulate the type that it was trained in
+        self.cfg.GIOU.PRECISION = "auto"  # fp32, whatever it was trained in, unless an override names a type
         named = parse_overrides(overrides)
         apply_settings(self.cfg, {family_of(self.cfg).min_score: min_score} | named)
         check_settings(self.cfg, named)

@@ -10,7 +10,7 @@ from detectron2.config import CfgNode
 from detectron2.utils.env import seed_all_rng
 
 from benchmarks.sides import Steps
-from giou_rcnn import register, speed
+from giou_rcnn import speed
 from giou_rcnn.engine.batches import TrainingBatches
 from giou_rcnn.engine.job_data import read_job_data
 from giou_rcnn.engine.loader import load
@@ -29,7 +29,6 @@ def training_batches(cfg: CfgNode) -> TrainingBatches:
 
 def training(cfg: CfgNode, without: str = "") -> Steps:
     """The calls that tools/train_net.py makes, leaving out one of PARTS if asked to."""
-    register()
     if without != "allocator":
         speed.tune_process()
     if without == "winograd":
@@ -69,7 +68,6 @@ def inference(cfg: CfgNode, files: Sequence[Path]) -> Steps:
         "INPUT.MAX_SIZE_TEST",
         cfg.INPUT.MAX_SIZE_TEST,
     ]
-    register()
     predictor = Predictor(cfg.MODEL.WEIGHTS, cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST, overrides)
     yield
     for file in itertools.cycle(files):
