@@ -3,7 +3,8 @@
 import logging
 import time
 from collections import defaultdict
-from contextlib import nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -55,12 +56,14 @@ class Trainer:
         if comm.get_world_size() > 1:
             device_ids = [torch.cuda.current_device()] if self._device.type == "cuda" else None
             self._parallel = DistributedDataParallel(model, device_ids=device_ids, broadcast_buffers=False)
-        self._updates_early = (
+        self._updating_early: Callable[[], AbstractContextManager[None]] = nullcontext
+        if (
             cfg.GIOU.ACCELERATE
             and len(batches.slots) == comm.get_world_size() == 1
             and not self._scaler.is_enabled()
             and early_update.suits(cfg, model)
-        )
+        ):
+            self._updating_early = early_update.EarlyUpdate(model, self._optimizer, compute_dtype(cfg)).applied
         model.train()
 
     def step(self, passes: list[list[Sample]], stop_signal: int = 0) -> int:
@@ -81,9 +84,9 @@ class Trainer:
                 torch.manual_seed(
                     derive_seed(self.cfg.SEED, MODEL, self.steps, self.batches.slots[number, 0])
                 )
-                pass_losses = self._losses(self._parallel, samples, self.steps)
-                total = torch.stack(list(pass_losses.values())).sum() / len(passes)
-                with early_update.during_backward(self._optimizer) if self._updates_early else nullcontext():
+                with self._updating_early():
+                    pass_losses = self._losses(self._parallel, samples, self.steps)
+                    total = torch.stack(list(pass_losses.values())).sum() / len(passes)
                     self._scaler.scale(total).backward()
             for name, loss in pass_losses.items():
                 losses[name] += loss.detach() / len(passes)

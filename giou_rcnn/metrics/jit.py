@@ -6,9 +6,8 @@ from typing import Any
 import numba
 
 
-def compiled(function: Callable[..., Any], fused: bool = False) -> Callable[..., Any]:
-    """With `fused`, a multiplication and an addition may round once, as one instruction."""
-    options: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": fused and {"contract"}}
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    options: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
     try:
         return numba.njit(function, cache=True, **options)
     except RuntimeError:

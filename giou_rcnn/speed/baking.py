@@ -1,4 +1,4 @@
-"""Prepare the weights once, for a model that will only predict."""
+"""Prepare the weights once, in place of on every call."""
 
 from typing import Any
 
@@ -11,19 +11,22 @@ from giou_rcnn.speed.convolutions import is_stock_conv, scale_and_shift
 from giou_rcnn.speed.elementwise import scaled
 
 
+def hidden_layers(model: nn.Module) -> list[Any]:
+    """The stock layers that hold most weights. Those that predict, and may do so in fp32, are left out."""
+    modules: list[Any] = list(model.modules())
+    convs = [m for m in modules if is_stock_conv(m) and (m.norm is not None or m.kernel_size != (1, 1))]
+    return convs + [fc for head in modules if isinstance(head, FastRCNNConvFCHead) for fc in head.fcs]
+
+
 def bake(model: nn.Module, dtype: torch.dtype) -> None:
     """Fold batch norms into their convolutions, and cast the large weights to the type they compute in.
 
     Afterwards the model can neither train nor load a checkpoint, and needs autocast to `dtype`.
     """
     model.requires_grad_(False)
-    modules: list[Any] = list(model.modules())
-    for module in modules:
-        large = module.fcs if isinstance(module, FastRCNNConvFCHead) else []
-        if is_stock_conv(module) and type(module.norm) in (FrozenBatchNorm2d, nn.BatchNorm2d):
-            scale, shift = scale_and_shift(module.norm, module.bias)
-            module.weight.data = scaled(module.weight, scale)
-            module.bias, module.norm = nn.Parameter(shift, requires_grad=False), None
-            large = [module]
-        for layer in large:
-            layer.weight.data = layer.weight.to(dtype)
+    for layer in hidden_layers(model):
+        if type(getattr(layer, "norm", None)) in (FrozenBatchNorm2d, nn.BatchNorm2d):
+            scale, shift = scale_and_shift(layer.norm, layer.bias)
+            layer.weight.data = scaled(layer.weight, scale)
+            layer.bias, layer.norm = nn.Parameter(shift, requires_grad=False), None
+        layer.weight.data = layer.weight.to(dtype)

@@ -7,7 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from giou_rcnn.speed.loops import in_parallel, narrow, per_channel, tensor_loop, widen
+from giou_rcnn.speed.lanes import LANES, at_least, load, store
+from giou_rcnn.speed.loops import in_parallel, per_channel, tensor_loop
 from giou_rcnn.speed.pixels import as_maps, as_rows
 
 
@@ -28,8 +29,8 @@ def scaled_as(weight: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tenso
 @tensor_loop
 def _scale_rows(source: Any, scale: NDArray[np.floating], target: Any, start: int, stop: int) -> None:
     for row in range(start, stop):
-        for column in range(source.shape[1]):
-            target[row, column] = narrow(widen(source[row, column]) * scale[row], target.dtype)
+        for c in range(0, source.shape[1], LANES):
+            store(target, row, c, load(source, row, c) * scale[0, row])
 
 
 def finish(
@@ -45,9 +46,10 @@ def finish(
 
 @tensor_loop
 def _finish(rows: Any, scale: Any, shift: Any, residual: Any, relu: bool, start: int, stop: int) -> None:
-    zeros, floor = np.zeros(rows.shape[1], rows.dtype), np.float32(0 if relu else -np.inf)
+    floor = 0 if relu else -np.inf
     for row in range(start, stop):
-        added = residual[row] if len(residual) else zeros
-        for c in range(rows.shape[1]):
-            value = widen(rows[row, c]) * scale[c] + shift[c] + widen(added[c])
-            rows[row, c] = narrow(floor if value < floor else value, rows.dtype)
+        for c in range(0, rows.shape[1], LANES):
+            value = load(rows, row, c) * load(scale, 0, c) + load(shift, 0, c)
+            if len(residual):
+                value = value + load(residual, row, c)
+            store(rows, row, c, at_least(value, floor))

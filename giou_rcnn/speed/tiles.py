@@ -3,10 +3,12 @@
 from typing import Any
 
 import numpy as np
+from numba.extending import register_jitable
 from numpy.typing import NDArray
 from torch import Tensor
 
-from giou_rcnn.speed.loops import in_parallel, narrow, per_channel, precise_type, tensor_loop, widen
+from giou_rcnn.speed.lanes import LANES, at_least, load, store
+from giou_rcnn.speed.loops import in_parallel, per_channel, precise_type, tensor_loop
 
 SIDE = 6
 OUTSIDE = -1
@@ -47,33 +49,42 @@ def _transform(
     stop: int,
 ) -> None:
     inputs, outputs, channels = source_tiles.shape[1], target_tiles.shape[1], source.shape[1]
-    zeros, half_done = np.zeros(channels, source.dtype), np.zeros((SIDE, SIDE, channels), matrix.dtype)
-    floor = np.float32(0 if relu else -np.inf)
-    # Each sum is written out and the channels are innermost, so that it compiles to vector instructions.
+    # A row for each chunk of channels and each pixel, from a cache line's start.
+    spare = np.zeros(SIDE * SIDE * (channels + LANES) + LANES, matrix.dtype)
+    first = -spare.ctypes.data % 64 // spare.itemsize
+    half_done = spare[first : first + (len(spare) - first) // LANES * LANES].reshape(-1, LANES)
+    floor = 0 if relu else -np.inf
     for tile in range(start, stop):
         for column in range(inputs):
-            rows = source_tiles[tile, :, column]
-            p0 = source[rows[0]] if rows[0] != OUTSIDE else zeros
-            p1 = source[rows[1]] if rows[1] != OUTSIDE else zeros
-            p2 = source[rows[2]] if rows[2] != OUTSIDE else zeros
-            p3 = source[rows[3]] if inputs > 3 and rows[3] != OUTSIDE else zeros
-            p4 = source[rows[4]] if inputs > 4 and rows[4] != OUTSIDE else zeros
-            p5 = source[rows[5]] if inputs > 5 and rows[5] != OUTSIDE else zeros
-            for row in range(outputs):
-                m0, m1, m2, m3, m4, m5 = matrix[row]
-                for c in range(channels):
-                    upper = m0 * widen(p0[c]) + m1 * widen(p1[c]) + m2 * widen(p2[c])
-                    half_done[row, column, c] = (
-                        upper + m3 * widen(p3[c]) + m4 * widen(p4[c]) + m5 * widen(p5[c])
-                    )
+            rows = _rows(source_tiles[tile], column)
+            for c in range(0, channels, LANES):
+                pixels = _load_six(source, rows, c)
+                for row in range(outputs):
+                    store(half_done, (c // LANES * SIDE + row) * SIDE + column, 0, _dot(matrix, row, pixels))
         for row in range(outputs):
-            line = half_done[row]
-            for column in range(outputs):
-                place = target_tiles[tile, row, column]
-                if place == OUTSIDE:
-                    continue
-                m0, m1, m2, m3, m4, m5 = matrix[column]
-                for c in range(channels):
-                    left = shift[c] + m0 * line[0, c] + m1 * line[1, c] + m2 * line[2, c]
-                    value = left + m3 * line[3, c] + m4 * line[4, c] + m5 * line[5, c]
-                    target[place, c] = narrow(floor if value < floor else value, target.dtype)
+            for c in range(0, channels, LANES):
+                k = (c // LANES * SIDE + row) * SIDE
+                pixels = _load_six(half_done, (k, k + 1, k + 2, k + 3, k + 4, k + 5), 0)
+                for column in range(outputs):
+                    value = _dot(matrix, column, pixels) + load(shift, 0, c)
+                    store(target, target_tiles[tile, row, column], c, at_least(value, floor))
+
+
+@register_jitable(forceinline=True)
+def _rows(tile: Tiles, column: int) -> tuple[int, ...]:
+    """A column of a tile with 3, 4 or 6 rows, padded to 6."""
+    fourth = tile[3, column] if len(tile) > 3 else OUTSIDE
+    fifth, sixth = (tile[4, column], tile[5, column]) if len(tile) > 4 else (OUTSIDE, OUTSIDE)
+    return tile[0, column], tile[1, column], tile[2, column], fourth, fifth, sixth
+
+
+@register_jitable(forceinline=True)
+def _load_six(table: Any, rows: tuple[int, ...], c: int) -> tuple[Any, ...]:
+    upper = load(table, rows[0], c), load(table, rows[1], c), load(table, rows[2], c)
+    return (*upper, load(table, rows[3], c), load(table, rows[4], c), load(table, rows[5], c))
+
+
+@register_jitable(forceinline=True)
+def _dot(matrix: Any, row: int, pixels: tuple[Any, ...]) -> Any:
+    upper = matrix[row, 0] * pixels[0] + matrix[row, 1] * pixels[1] + matrix[row, 2] * pixels[2]
+    return upper + matrix[row, 3] * pixels[3] + matrix[row, 4] * pixels[4] + matrix[row, 5] * pixels[5]
