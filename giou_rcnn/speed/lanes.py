@@ -39,7 +39,14 @@ def _as_lanes(context: Any, builder: Any, value: Any, kind: Any, lanes: _Lanes) 
     return value if kind == lanes else _repeat(builder, context.cast(builder, value, kind, lanes.number))
 
 
-def _to_bf16(builder: Any, value: Any) -> Any:
+class _Bfloat(ir.Type):
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+def _to_bf16(context: Any, builder: Any, value: Any) -> Any:
+    if "+avx512bf16" in context.codegen().magic_tuple()[2]:  # elsewhere LLVM would call a missing function
+        return builder.bitcast(builder.fptrunc(value, ir.VectorType(_Bfloat(), LANES)), _I16)
     bits = builder.bitcast(value, _I32)
     odd = builder.and_(builder.lshr(bits, _I32(16)), _I32(1))
     nearest_even = builder.add(builder.add(bits, _I32(0x7FFF)), odd)
@@ -92,7 +99,7 @@ def store(_: Any, table: Any, row: Any, column: Any, value: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         address, whole, inside = _locate(context, builder, signature, arguments)
-        stored = _to_bf16(builder, arguments[3]) if table.dtype == _BF16 else arguments[3]
+        stored = _to_bf16(context, builder, arguments[3]) if table.dtype == _BF16 else arguments[3]
         with builder.if_else(whole, likely=True) as (all_inside, some_outside):
             with all_inside:
                 builder.store(stored, address, align=1)

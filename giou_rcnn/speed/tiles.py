@@ -29,11 +29,10 @@ def transform(
 
     A pixel that is OUTSIDE reads as zero, and is not written. The sums are in at least fp32.
     """
-    padded = np.zeros((SIDE, SIDE), precise_type(source))
-    padded[: len(matrix), : matrix.shape[1]] = matrix
+    matrix = np.ascontiguousarray(matrix, precise_type(source))
     shifts = per_channel(shift, source, 0, source.shape[1])
     tiles = np.ascontiguousarray(source_tiles), np.ascontiguousarray(target_tiles)
-    in_parallel(_transform, len(source_tiles), padded, source.contiguous(), target, *tiles, shifts, relu)
+    in_parallel(_transform, len(source_tiles), matrix, source.contiguous(), target, *tiles, shifts, relu)
 
 
 @tensor_loop
@@ -56,35 +55,44 @@ def _transform(
     floor = 0 if relu else -np.inf
     for tile in range(start, stop):
         for column in range(inputs):
-            rows = _rows(source_tiles[tile], column)
+            rows = _rows(source_tiles, tile, column)
             for c in range(0, channels, LANES):
-                pixels = _load_six(source, rows, c)
+                pixels = _load_line(source, rows, inputs, c)
                 for row in range(outputs):
-                    store(half_done, (c // LANES * SIDE + row) * SIDE + column, 0, _dot(matrix, row, pixels))
+                    place = (c // LANES * SIDE + row) * SIDE + column
+                    store(half_done, place, 0, _dot(matrix, row, pixels))
         for row in range(outputs):
             for c in range(0, channels, LANES):
-                k = (c // LANES * SIDE + row) * SIDE
-                pixels = _load_six(half_done, (k, k + 1, k + 2, k + 3, k + 4, k + 5), 0)
+                k, added = (c // LANES * SIDE + row) * SIDE, load(shift, 0, c)
+                pixels = _load_line(half_done, (k, k + 1, k + 2, k + 3, k + 4, k + 5), inputs, 0)
                 for column in range(outputs):
-                    value = _dot(matrix, column, pixels) + load(shift, 0, c)
+                    value = _dot(matrix, column, pixels) + added
                     store(target, target_tiles[tile, row, column], c, at_least(value, floor))
 
 
-@register_jitable(forceinline=True)
-def _rows(tile: Tiles, column: int) -> tuple[int, ...]:
-    """A column of a tile with 3, 4 or 6 rows, padded to 6."""
-    fourth = tile[3, column] if len(tile) > 3 else OUTSIDE
-    fifth, sixth = (tile[4, column], tile[5, column]) if len(tile) > 4 else (OUTSIDE, OUTSIDE)
-    return tile[0, column], tile[1, column], tile[2, column], fourth, fifth, sixth
+# A line always has six values, so that it stays in registers. A side of 3 or 4 leaves the last ones unused.
 
 
-@register_jitable(forceinline=True)
-def _load_six(table: Any, rows: tuple[int, ...], c: int) -> tuple[Any, ...]:
-    upper = load(table, rows[0], c), load(table, rows[1], c), load(table, rows[2], c)
-    return (*upper, load(table, rows[3], c), load(table, rows[4], c), load(table, rows[5], c))
+@register_jitable(forceinline=True, _nrt=False)
+def _rows(tiles: Tiles, tile: int, column: int) -> tuple[int, ...]:
+    last = tiles.shape[1] - 1
+    upper = tiles[tile, 0, column], tiles[tile, 1, column], tiles[tile, 2, column]
+    return (*upper, tiles[tile, min(3, last), column], tiles[tile, last - 1, column], tiles[tile, last, column])
 
 
-@register_jitable(forceinline=True)
+@register_jitable(forceinline=True, _nrt=False)
+def _load_line(table: Any, rows: tuple[int, ...], side: int, c: int) -> tuple[Any, ...]:
+    p0, p1, p2 = load(table, rows[0], c), load(table, rows[1], c), load(table, rows[2], c)
+    p3 = load(table, rows[3], c) if side > 3 else p0
+    p4, p5 = (load(table, rows[4], c), load(table, rows[5], c)) if side > 4 else (p0, p0)
+    return p0, p1, p2, p3, p4, p5
+
+
+@register_jitable(forceinline=True, _nrt=False)
 def _dot(matrix: Any, row: int, pixels: tuple[Any, ...]) -> Any:
-    upper = matrix[row, 0] * pixels[0] + matrix[row, 1] * pixels[1] + matrix[row, 2] * pixels[2]
-    return upper + matrix[row, 3] * pixels[3] + matrix[row, 4] * pixels[4] + matrix[row, 5] * pixels[5]
+    total = matrix[row, 0] * pixels[0] + matrix[row, 1] * pixels[1] + matrix[row, 2] * pixels[2]
+    if matrix.shape[1] > 3:
+        total = total + matrix[row, 3] * pixels[3]
+    if matrix.shape[1] > 4:
+        total = total + matrix[row, 4] * pixels[4] + matrix[row, 5] * pixels[5]
+    return total
