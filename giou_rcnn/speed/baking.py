@@ -7,6 +7,7 @@ from detectron2.layers import FrozenBatchNorm2d
 from detectron2.modeling.roi_heads import FastRCNNConvFCHead
 from torch import nn
 
+from giou_rcnn.speed.constants import declare_constant
 from giou_rcnn.speed.convolutions import is_stock_conv, scale_and_shift
 from giou_rcnn.speed.elementwise import scaled
 
@@ -30,3 +31,6 @@ def bake(model: nn.Module, dtype: torch.dtype) -> None:
             layer.weight.data = scaled(layer.weight, scale)
             layer.bias, layer.norm = nn.Parameter(shift, requires_grad=False), None
         layer.weight.data = layer.weight.to(dtype)
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            declare_constant(layer.weight)

@@ -5,14 +5,15 @@ from detectron2.layers import Conv2d, FrozenBatchNorm2d
 from detectron2.modeling.backbone.resnet import BottleneckBlock
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from giou_rcnn.speed.cpu_convolution import CpuConvolution, Layer
+from giou_rcnn.speed import cpu_convolution
+from giou_rcnn.speed.cpu_convolution import Layer
 from giou_rcnn.speed.elementwise import scaled
+from giou_rcnn.speed.loops import can_loop_over
 from giou_rcnn.speed.patching import behaves_as, override
 from giou_rcnn.speed.pixels import as_maps, as_rows
 from giou_rcnn.speed.precision import has_native_bf16
-from giou_rcnn.speed.products import mkl_is_slow
+from giou_rcnn.speed.products import can_pack, mkl_is_slow, packed_product
 
 
 def rewrite(module: Conv2d | BottleneckBlock | nn.Linear) -> None:
@@ -54,17 +55,19 @@ def _bottleneck_forward(self: BottleneckBlock, x: Tensor) -> Tensor:
 
 
 def _linear_forward(self: nn.Linear, x: Tensor) -> Tensor:
-    if x.dim() != 2 or not len(x) or _cpu_kernels_type(x) != x.dtype or not mkl_is_slow(x):
+    if x.dim() != 2 or not len(x) or _cpu_kernels_type(x) != x.dtype:
+        return nn.Linear.forward(self, x)
+    if can_pack(self.weight, x) and not x.requires_grad:
+        return packed_product(x, self.weight, self.bias, relu=False)
+    if not mkl_is_slow(x):
         return nn.Linear.forward(self, x)
     maps, weight = as_maps(x.contiguous(), (1, x.shape[1], len(x), 1)), self.weight[:, :, None, None]
-    return as_rows(CpuConvolution.apply(maps, weight, None, self.bias, None, Layer()))
+    return as_rows(cpu_convolution.convolve(maps, weight, None, self.bias, None, Layer()))
 
 
 def _cpu_kernels_type(x: Tensor) -> torch.dtype | None:
     """The type that a layer on `x` computes in, if our CPU kernels have it."""
-    # What a compiled loop writes is hidden from anything that records torch's operators.
-    is_recorded = torch.compiler.is_compiling() or torch.jit.is_tracing() or is_in_torch_dispatch_mode()
-    if x.device.type != "cpu" or is_recorded:
+    if not can_loop_over(x):
         return None
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
     native = dtype in (torch.float32, torch.float64) or (
@@ -84,7 +87,7 @@ def _convolve(conv: Conv2d, x: Tensor, relu: bool, residual: Tensor | None = Non
     ordinary = conv.groups == 1 and conv.dilation == (1, 1) and not isinstance(conv.padding, str)
     if ordinary and norm is None and (dtype := _cpu_kernels_type(x)):
         residual = None if residual is None else residual.to(dtype)
-        return CpuConvolution.apply(
+        return cpu_convolution.convolve(
             x.to(dtype), weight, scale, shift, residual, Layer(conv.stride, conv.padding, relu)
         )
 

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from giou_rcnn.speed import winograd
 from giou_rcnn.speed.elementwise import finish, scaled, scaled_as
 from giou_rcnn.speed.pixels import as_maps, as_rows
-from giou_rcnn.speed.products import mkl_is_slow, onednn_convolution, product
+from giou_rcnn.speed.products import can_pack, mkl_is_slow, onednn_convolution, packed_product, product
 
 Pair = tuple[int, int]
 Gradients = tuple[Tensor | None, Tensor | None]
@@ -63,6 +63,14 @@ class _Direct:
     def _weight_gradient(self, grad_rows: Tensor) -> Tensor:
         return as_maps(product(grad_rows.T, self._window_rows()), self.weight.shape)
 
+    def _output_shape(self) -> tuple[int, ...]:
+        sides = zip(self.x.shape[2:], self.weight.shape[2:], self.layer.stride, self.layer.padding, strict=True)
+        height, width = ((side + 2 * padding - kernel) // stride + 1 for side, kernel, stride, padding in sides)
+        return self.x.shape[0], self.weight.shape[0], height, width
+
+    def _is_pointwise(self) -> bool:
+        return self.weight.shape[2:] == self.layer.stride == (1, 1) and self.layer.padding == (0, 0)
+
     def _padded_x(self) -> Tensor:
         rows, columns = self.layer.padding
         return F.pad(self.x, (columns, columns, rows, rows)) if rows or columns else self.x
@@ -73,6 +81,8 @@ class _Direct:
         return padded.unfold(2, height, down).unfold(3, width, across).movedim(1, 5)
 
     def _window_rows(self) -> Tensor:
+        if self._is_pointwise():
+            return as_rows(self.x)
         return self._windows(self._padded_x()).flatten(3).flatten(0, 2)
 
 
@@ -83,10 +93,7 @@ class _MatrixProducts(_Direct):
         return self.weight.movedim(1, 3).flatten(1)
 
     def forward(self, shift: Tensor | None, residual: Tensor | None) -> Tensor:
-        windows = self._windows(self._padded_x())
-        rows = product(windows.flatten(3).flatten(0, 2), self._matrix().T)
-        images, height, width = windows.shape[:3]
-        y = as_maps(rows, (images, len(self.weight), height, width))
+        y = as_maps(product(self._window_rows(), self._matrix().T), self._output_shape())
         return finish(y, self.scale, shift, residual, self.layer.relu)
 
     def gradients(self, grad: Tensor, needs_x: bool, needs_weight: bool) -> Gradients:
@@ -95,16 +102,24 @@ class _MatrixProducts(_Direct):
         return grad_x, self._weight_gradient(rows) if needs_weight else None
 
     def _add_windows(self, values: Tensor) -> Tensor:
-        padded = self._padded_x()
-        if self.weight.shape[2:] == self.layer.stride == (1, 1):
-            total = as_maps(values, padded.shape)
-        else:
-            total = torch.zeros_like(padded)
-            windows = self._windows(total)
-            for row, column in itertools.product(*map(range, self.weight.shape[2:])):
-                windows[..., row, column, :].add_(values.view_as(windows)[..., row, column, :])
-        (top, left), (height, width) = self.layer.padding, self.x.shape[2:]
+        if self._is_pointwise():
+            return as_maps(values, self.x.shape)
+        (top, left), (images, channels, height, width) = self.layer.padding, self.x.shape
+        total = values.new_zeros(images, height + 2 * top, width + 2 * left, channels).permute(0, 3, 1, 2)
+        windows = self._windows(total)
+        for row, column in itertools.product(*map(range, self.weight.shape[2:])):
+            windows[..., row, column, :].add_(values.view_as(windows)[..., row, column, :])
         return total[:, :, top : top + height, left : left + width]
+
+
+class _Packed(_MatrixProducts):
+    """For a constant weight."""
+
+    def forward(self, shift: Tensor | None, residual: Tensor | None) -> Tensor:
+        relu = self.layer.relu
+        rows = packed_product(self._window_rows(), self.weight, shift, relu and residual is None)
+        y = as_maps(rows, self._output_shape())
+        return y if residual is None else finish(y, None, None, residual, relu)
 
 
 class _Winograd(_Direct):
@@ -120,23 +135,33 @@ class _Winograd(_Direct):
 
 
 def _kernels(x: Tensor, weight: Tensor, scale: Tensor | None, layer: Layer) -> _Direct:
-    kind = _Direct
-    if weight.shape[2:] == (3, 3) and layer.stride == layer.padding == (1, 1) and winograd.pays(x, weight):
+    (images, _, height, width), (outputs, _, *window), kind = x.shape, weight.shape, _Direct
+    pixels = images * (height // layer.stride[0]) * (width // layer.stride[1])
+    if window == [3, 3] and layer.stride == layer.padding == (1, 1) and winograd.pays(x, weight):
         kind = _Winograd
-    elif len(x) * (x.shape[2] // layer.stride[0]) * (x.shape[3] // layer.stride[1]) <= len(weight):
+    elif scale is None and can_pack(weight, x) and (window == [1, 1] or pixels <= 2 * outputs):
+        kind = _Packed
+    elif pixels <= outputs:
         kind = _MatrixProducts
-    elif x.dtype == torch.bfloat16 and weight.shape[2:] == (1, 1):
+    elif x.dtype == torch.bfloat16 and window == [1, 1]:
         # oneDNN's weight gradient is slower, and with a stride and few channels it overruns its buffer.
         kind = _MatrixProducts
     return kind(x, weight, scale, layer)
 
 
-class CpuConvolution(torch.autograd.Function):
+def convolve(
+    x: Tensor, weight: Tensor, scale: Tensor | None, shift: Tensor | None, residual: Tensor | None, layer: Layer
+) -> Tensor:
     """relu(conv(x, weight) * scale + shift + residual), on channels-last maps, in the type of `x`.
 
     `scale` is a constant.
     """
+    if torch.is_grad_enabled() or weight.dtype != x.dtype:
+        return CpuConvolution.apply(x, weight, scale, shift, residual, layer)
+    return _kernels(x, weight, scale, layer).forward(shift, residual)
 
+
+class CpuConvolution(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -152,8 +177,7 @@ class CpuConvolution(torch.autograd.Function):
             weight = scaled_as(weight, scale, x.dtype)
             scale = None
         # Detached, because autograd refuses a later in-place change to a view made here.
-        with torch.autocast("cpu", enabled=False):
-            y = _kernels(x, weight, scale, layer).forward(shift, residual).detach()
+        y = _kernels(x, weight, scale, layer).forward(shift, residual).detach()
         ctx.save_for_backward(x, weight, scale, y if layer.relu else None)
         return y
 

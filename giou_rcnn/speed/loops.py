@@ -15,11 +15,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from giou_rcnn.metrics.jit import compiled
 from giou_rcnn.speed import lanes
 from giou_rcnn.speed.precision import at_least_fp32
 
+_TYPES = torch.bfloat16, torch.float32, torch.float64
 _Task = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)  # ignores a third argument, the context
 _parallel_for = ctypes.CDLL(torch._C.__file__).torch_parallel_for  # of torch's stable C interface
 _parallel_for.argtypes = [ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, _Task, ctypes.c_void_p]
@@ -29,6 +31,12 @@ def tensor_loop(function: Callable[..., None]) -> Callable[..., None]:
     # numba's cache watches only the loop's own file, yet `lanes` is compiled into it.
     function.__qualname__ += f"_{zlib.crc32(Path(lanes.__file__).read_bytes()):x}"
     return compiled(function)
+
+
+def can_loop_over(tensor: Tensor) -> bool:
+    # What a compiled loop writes is hidden from anything that records torch's operators.
+    is_recorded = torch.compiler.is_compiling() or torch.jit.is_tracing() or is_in_torch_dispatch_mode()
+    return not is_recorded and tensor.is_cpu and tensor.dtype in _TYPES
 
 
 def in_parallel(loop: Callable[..., None], count: int, *arguments: Any) -> None:
@@ -44,8 +52,12 @@ def in_parallel(loop: Callable[..., None], count: int, *arguments: Any) -> None:
 
 def _as_array(tensor: Tensor) -> Any:
     """NumPy has no bf16, so those are their bits, for `lanes` to convert."""
-    tensor = tensor.detach()
-    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor.detach()).numpy()
+
+
+def as_table(maps: Tensor) -> Any:
+    """`as_rows`, as an array that a loop can read. NumPy makes its views several times sooner than torch."""
+    return np.ascontiguousarray(_as_array(maps).transpose(0, 2, 3, 1)).reshape(-1, maps.shape[1])
 
 
 def precise_type(like: Tensor) -> type[np.floating]:
@@ -57,4 +69,4 @@ def per_channel(values: Tensor | None, like: Tensor, default: float, count: int)
     """A table of one row, with or without `values`, so that a loop compiles once."""
     if values is None:
         return np.full((1, count), default, precise_type(like))
-    return np.ascontiguousarray(at_least_fp32(values.detach()).expand(1, count).numpy(), precise_type(like))
+    return np.ascontiguousarray(at_least_fp32(values).numpy(force=True), precise_type(like)).reshape(1, count)

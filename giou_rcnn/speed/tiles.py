@@ -70,27 +70,31 @@ def _transform(
                     store(target, target_tiles[tile, row, column], c, at_least(value, floor))
 
 
-# A line always has six values, so that it stays in registers. A side of 3 or 4 leaves the last ones unused.
+# A line always has six values, so that it stays in registers. A side of 2, 3 or 4 leaves the last unused.
+# Counting references to arrays (_nrt) would take several times as long as the arithmetic.
+_inlined = register_jitable(forceinline=True, _nrt=False)
 
 
-@register_jitable(forceinline=True, _nrt=False)
+@_inlined
 def _rows(tiles: Tiles, tile: int, column: int) -> tuple[int, ...]:
-    last = tiles.shape[1] - 1
-    upper = tiles[tile, 0, column], tiles[tile, 1, column], tiles[tile, 2, column]
-    return (*upper, tiles[tile, min(3, last), column], tiles[tile, last - 1, column], tiles[tile, last, column])
+    rows, last = tiles[tile, :, column], tiles.shape[1] - 1
+    return rows[0], rows[1], rows[min(2, last)], rows[min(3, last)], rows[last - 1], rows[last]
 
 
-@register_jitable(forceinline=True, _nrt=False)
+@_inlined
 def _load_line(table: Any, rows: tuple[int, ...], side: int, c: int) -> tuple[Any, ...]:
-    p0, p1, p2 = load(table, rows[0], c), load(table, rows[1], c), load(table, rows[2], c)
+    p0, p1 = load(table, rows[0], c), load(table, rows[1], c)
+    p2 = load(table, rows[2], c) if side > 2 else p0
     p3 = load(table, rows[3], c) if side > 3 else p0
     p4, p5 = (load(table, rows[4], c), load(table, rows[5], c)) if side > 4 else (p0, p0)
     return p0, p1, p2, p3, p4, p5
 
 
-@register_jitable(forceinline=True, _nrt=False)
+@_inlined
 def _dot(matrix: Any, row: int, pixels: tuple[Any, ...]) -> Any:
-    total = matrix[row, 0] * pixels[0] + matrix[row, 1] * pixels[1] + matrix[row, 2] * pixels[2]
+    total = matrix[row, 0] * pixels[0] + matrix[row, 1] * pixels[1]
+    if matrix.shape[1] > 2:
+        total = total + matrix[row, 2] * pixels[2]
     if matrix.shape[1] > 3:
         total = total + matrix[row, 3] * pixels[3]
     if matrix.shape[1] > 4:
