@@ -63,7 +63,9 @@ class Trainer:
             and not self._scaler.is_enabled()
             and early_update.suits(cfg, model)
         ):
-            self._updating_early = early_update.EarlyUpdate(model, self._optimizer, compute_dtype(cfg)).applied
+            self._updating_early = early_update.EarlyUpdate(
+                model, self._optimizer, compute_dtype(cfg)
+            ).applied
         model.train()
 
     def step(self, passes: list[list[Sample]], stop_signal: int = 0) -> int:

@@ -1,5 +1,6 @@
 """Score a model on held-out data."""
 
+import copy
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,13 @@ from detectron2.utils import comm
 from torch import nn
 from tqdm import tqdm
 
+from giou_rcnn import speed
 from giou_rcnn.data import Dataset
 from giou_rcnn.engine.batches import EvaluationBatches
 from giou_rcnn.engine.evaluator import GIoUEvaluator
 from giou_rcnn.engine.history import MeanStorage
 from giou_rcnn.engine.loader import load
-from giou_rcnn.engine.precision import in_inference_precision
+from giou_rcnn.engine.precision import in_inference_precision, inference_dtype
 from giou_rcnn.engine.samples import Sample
 
 Results = dict[str, Any]
@@ -45,6 +47,9 @@ def evaluate(
     evaluator = GIoUEvaluator(dataset, output)
     evaluator.reset()
     losses = []
+    if cfg.GIOU.ACCELERATE:
+        model = copy.deepcopy(model)
+        speed.bake(model, inference_dtype(cfg))
     hidden = None if comm.is_main_process() else True
     with inference_context(model), torch.no_grad(), load(batches, mine, cfg.DATALOADER.NUM_WORKERS) as loaded:
         for samples in tqdm(loaded, "Evaluating", len(mine), leave=False, unit="batch", disable=hidden):

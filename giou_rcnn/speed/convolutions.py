@@ -55,14 +55,19 @@ def _bottleneck_forward(self: BottleneckBlock, x: Tensor) -> Tensor:
 
 
 def _linear_forward(self: nn.Linear, x: Tensor) -> Tensor:
+    return linear(x, self.weight, self.bias)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`, by the CPU's fastest kernel."""
     if x.dim() != 2 or not len(x) or _cpu_kernels_type(x) != x.dtype:
-        return nn.Linear.forward(self, x)
-    if can_pack(self.weight, x) and not x.requires_grad:
-        return packed_product(x, self.weight, self.bias, relu=False)
+        return F.linear(x, weight, bias)
+    if can_pack(weight, x) and not x.requires_grad:
+        return packed_product(x, weight, bias, relu=False)
     if not mkl_is_slow(x):
-        return nn.Linear.forward(self, x)
-    maps, weight = as_maps(x.contiguous(), (1, x.shape[1], len(x), 1)), self.weight[:, :, None, None]
-    return as_rows(cpu_convolution.convolve(maps, weight, None, self.bias, None, Layer()))
+        return F.linear(x, weight, bias)
+    maps = as_maps(x.contiguous(), (1, x.shape[1], len(x), 1))
+    return as_rows(cpu_convolution.convolve(maps, weight[:, :, None, None], None, bias, None, Layer()))
 
 
 def _cpu_kernels_type(x: Tensor) -> torch.dtype | None:

@@ -64,8 +64,12 @@ class _Direct:
         return as_maps(product(grad_rows.T, self._window_rows()), self.weight.shape)
 
     def _output_shape(self) -> tuple[int, ...]:
-        sides = zip(self.x.shape[2:], self.weight.shape[2:], self.layer.stride, self.layer.padding, strict=True)
-        height, width = ((side + 2 * padding - kernel) // stride + 1 for side, kernel, stride, padding in sides)
+        sides = zip(
+            self.x.shape[2:], self.weight.shape[2:], self.layer.stride, self.layer.padding, strict=True
+        )
+        height, width = (
+            (side + 2 * padding - kernel) // stride + 1 for side, kernel, stride, padding in sides
+        )
         return self.x.shape[0], self.weight.shape[0], height, width
 
     def _is_pointwise(self) -> bool:
@@ -150,7 +154,12 @@ def _kernels(x: Tensor, weight: Tensor, scale: Tensor | None, layer: Layer) -> _
 
 
 def convolve(
-    x: Tensor, weight: Tensor, scale: Tensor | None, shift: Tensor | None, residual: Tensor | None, layer: Layer
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    residual: Tensor | None,
+    layer: Layer,
 ) -> Tensor:
     """relu(conv(x, weight) * scale + shift + residual), on channels-last maps, in the type of `x`.
 

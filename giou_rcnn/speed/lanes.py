@@ -62,7 +62,11 @@ def _locate(context: Any, builder: Any, signature: Any, arguments: Any) -> tuple
     count = builder.select(builder.icmp_signed("<", row, row.type(0)), row, builder.sub(width, column))
     inside = builder.icmp_signed("<", _I64(list(range(LANES))), _repeat(builder, count))
     vector = ir.VectorType(context.get_data_type(signature.args[0].dtype), LANES)
-    return builder.bitcast(first, vector.as_pointer()), builder.icmp_signed(">=", count, row.type(LANES)), inside
+    return (
+        builder.bitcast(first, vector.as_pointer()),
+        builder.icmp_signed(">=", count, row.type(LANES)),
+        inside,
+    )
 
 
 def _masked(builder: Any, name: str, vector: Any, result: Any, *arguments: Any) -> Any:
@@ -104,7 +108,9 @@ def store(_: Any, table: Any, row: Any, column: Any, value: Any) -> Any:
             with all_inside:
                 builder.store(stored, address, align=1)
             with some_outside:
-                _masked(builder, "store", stored.type, ir.VoidType(), stored, address, ir.IntType(32)(1), inside)
+                _masked(
+                    builder, "store", stored.type, ir.VoidType(), stored, address, ir.IntType(32)(1), inside
+                )
 
     return types.void(table, types.int64, types.int64, _Lanes(table.dtype)), generate
 
@@ -128,7 +134,9 @@ def _arithmetic(operation: Any) -> Any:
 _add = _arithmetic(lambda builder, left, right: builder.fadd(left, right, flags=["contract"]))
 _multiply = _arithmetic(lambda builder, left, right: builder.fmul(left, right, flags=["contract"]))
 # As in torch's ReLU, NaN stays NaN.
-at_least = _arithmetic(lambda builder, x, floor: builder.select(builder.fcmp_ordered("<", x, floor), floor, x))
+at_least = _arithmetic(
+    lambda builder, x, floor: builder.select(builder.fcmp_ordered("<", x, floor), floor, x)
+)
 
 
 def _overload(operation: Any, implementation: Any) -> None:

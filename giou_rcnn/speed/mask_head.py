@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from giou_rcnn.speed import pooler
+from giou_rcnn.speed.convolutions import linear
 from giou_rcnn.speed.patching import behaves_as, override
 from giou_rcnn.speed.pixels import as_rows
 from giou_rcnn.speed.precision import at_least_fp32
@@ -62,7 +63,7 @@ def _own_class_logits(head: MaskRCNNConvUpsampleHead, x: Tensor, classes: Tensor
     # A 2 x 2 transposed convolution of stride 2 maps each pixel to four of its own: a matrix product.
     upsample = head.deconv.weight.permute(2, 3, 1, 0).flatten(0, 2)
     hidden = (
-        F.linear(as_rows(x), upsample, head.deconv.bias.repeat(4)).relu_().view(rois, height * width * 4, -1)
+        linear(as_rows(x), upsample, head.deconv.bias.repeat(4)).relu_().view(rois, height * width * 4, -1)
     )
     # index_select, because the gradient of plain indexing adds in no fixed order on a CPU.
     weight, bias = (

@@ -18,10 +18,9 @@ def top_proposals(
 ) -> list[Instances]:
     """`logits` and `deltas` are the head's maps: (N, A, H, W) and (N, A * 4, H, W) for each level."""
     per_level = [_top_of_level(rpn, *level) for level in zip(anchors, logits, deltas, strict=True)]
-    scores, boxes = (torch.cat(parts, dim=1) for parts in zip(*per_level, strict=True))
-    levels = torch.cat(
-        [torch.full_like(top[0], i, dtype=torch.int64) for i, (top, _) in enumerate(per_level)]
-    )
+    scores, offsets, origins = (torch.cat(parts, dim=1) for parts in zip(*per_level, strict=True))
+    boxes = rpn.box2box_transform.apply_deltas(offsets.flatten(0, 1), origins.flatten(0, 1)).view_as(origins)
+    levels = torch.cat([torch.full_like(top[0][0], i, dtype=torch.int64) for i, top in enumerate(per_level)])
 
     finite = boxes.isfinite().all(dim=2) & scores.isfinite()
     for own, (height, width) in zip(boxes, image_sizes, strict=True):
@@ -45,10 +44,10 @@ def top_proposals(
     return proposals
 
 
-def _top_of_level(rpn: RPN, anchors: Boxes, logits: Tensor, deltas: Tensor) -> tuple[Tensor, Tensor]:
+def _top_of_level(rpn: RPN, anchors: Boxes, logits: Tensor, deltas: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The best anchors' scores (N, K), their deltas (N, K, 4) and their boxes (N, K, 4)."""
     images = len(logits)
     logits = at_least_fp32(logits.permute(0, 2, 3, 1).flatten(1))
     scores, top = logits.topk(min(rpn.pre_nms_topk[rpn.training], len(anchors)), dim=1)
     deltas = deltas.permute(0, 2, 3, 1).reshape(images, -1, 4).take_along_dim(top[..., None], dim=1)
-    boxes = rpn.box2box_transform.apply_deltas(deltas.flatten(0, 1), anchors.tensor[top.flatten()])
-    return scores, boxes.view(images, -1, 4)
+    return scores, deltas, anchors.tensor[top]

@@ -101,7 +101,9 @@ def _pool(
                     for row in range(top, y.stop[roi, i]):
                         for column in range(left, x.stop[roi, j]):
                             weight = y.factors[roi, i, row - top] * x.factors[roi, j, column - left]
-                            total = total + weight * load(pixels, (images[roi] * height + row) * width + column, c)
+                            total = total + weight * load(
+                                pixels, (images[roi] * height + row) * width + column, c
+                            )
                     store(bins, (roi * down + i) * across + j, c, total)
 
 
@@ -133,7 +135,12 @@ def _spread(
                     for c in range(0, channels, LANES):
                         grad = load(bins, (roi * down + i) * across + j, c) * y.factors[roi, i, row - top]
                         for column in range(left, x.stop[roi, j]):
-                            store(sums, column, c, load(sums, column, c) + grad * x.factors[roi, j, column - left])
+                            store(
+                                sums,
+                                column,
+                                c,
+                                load(sums, column, c) + grad * x.factors[roi, j, column - left],
+                            )
         for column in range(width):
             for c in range(0, channels, LANES):
                 store(pixels, line * width + column, c, load(sums, column, c))

@@ -13,6 +13,7 @@ from detectron2.utils.events import get_event_storage
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from giou_rcnn.speed.convolutions import linear
 from giou_rcnn.speed.gather import WeightedGather
 from giou_rcnn.speed.patching import behaves_as, override
 from giou_rcnn.speed.pixels import level_layout
@@ -97,9 +98,7 @@ def _predict_at(head: StandardRPNHead, levels: list[Tensor], anchors: Tensor) ->
     """The logits (N * S,) and deltas (N * S, 4) of the anchors with the given (N, S) indices."""
     per_pixel = head.objectness_logits.out_channels
     patches = _patches(levels, anchors // per_pixel)
-    hidden = at_least_fp32(
-        F.linear(patches, head.conv.weight.movedim(1, 3).flatten(1), head.conv.bias).relu()
-    )
+    hidden = at_least_fp32(linear(patches, head.conv.weight.movedim(1, 3).flatten(1), head.conv.bias).relu())
     with autocast(hidden.device, torch.float32):
         logits, deltas = (
             F.linear(hidden, layer.weight.flatten(1), layer.bias).view(len(hidden), per_pixel, -1)
