@@ -28,6 +28,7 @@ from giou_rcnn.engine.weights import make_model
 from giou_rcnn.errors import UserError
 from giou_rcnn.families import family_of
 from giou_rcnn.modeling import YOLOv3
+from giou_rcnn.speed import baking
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class Predictor:
         self.class_names: list[str] = self.cfg.GIOU.CLASS_NAMES
         self.model: GeneralizedRCNN | YOLOv3 = make_model(self.cfg, checkpoint).eval()
         if self.cfg.GIOU.ACCELERATE:
-            speed.bake(self.model, inference_dtype(self.cfg))
+            baking.put_in_place(baking.baked_weights(self.model, inference_dtype(self.cfg)))
         self._maker = SampleMaker.for_testing(self.cfg)
 
     def __str__(self) -> str:

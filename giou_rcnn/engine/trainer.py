@@ -3,8 +3,7 @@
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -24,7 +23,7 @@ from giou_rcnn.engine.samples import Sample
 from giou_rcnn.engine.weights import first_non_finite
 from giou_rcnn.errors import Diverged
 from giou_rcnn.families import family_of
-from giou_rcnn.speed import early_update
+from giou_rcnn.speed import baking, early_update
 
 logger = logging.getLogger(__name__)
 
@@ -56,16 +55,14 @@ class Trainer:
         if comm.get_world_size() > 1:
             device_ids = [torch.cuda.current_device()] if self._device.type == "cuda" else None
             self._parallel = DistributedDataParallel(model, device_ids=device_ids, broadcast_buffers=False)
-        self._updating_early: Callable[[], AbstractContextManager[None]] = nullcontext
+        self._working_weights: baking.StandIns = {}
         if (
             cfg.GIOU.ACCELERATE
             and len(batches.slots) == comm.get_world_size() == 1
             and not self._scaler.is_enabled()
             and early_update.suits(cfg, model)
         ):
-            self._updating_early = early_update.EarlyUpdate(
-                model, self._optimizer, compute_dtype(cfg)
-            ).applied
+            self._working_weights = early_update.working_weights(model, self._optimizer, compute_dtype(cfg))
         model.train()
 
     def step(self, passes: list[list[Sample]], stop_signal: int = 0) -> int:
@@ -86,7 +83,7 @@ class Trainer:
                 torch.manual_seed(
                     derive_seed(self.cfg.SEED, MODEL, self.steps, self.batches.slots[number, 0])
                 )
-                with self._updating_early():
+                with baking.in_place(self._working_weights):
                     pass_losses = self._losses(self._parallel, samples, self.steps)
                     total = torch.stack(list(pass_losses.values())).sum() / len(passes)
                     self._scaler.scale(total).backward()

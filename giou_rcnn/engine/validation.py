@@ -1,6 +1,5 @@
 """Score a model on held-out data."""
 
-import copy
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,6 @@ from detectron2.utils import comm
 from torch import nn
 from tqdm import tqdm
 
-from giou_rcnn import speed
 from giou_rcnn.data import Dataset
 from giou_rcnn.engine.batches import EvaluationBatches
 from giou_rcnn.engine.evaluator import GIoUEvaluator
@@ -20,6 +18,7 @@ from giou_rcnn.engine.history import MeanStorage
 from giou_rcnn.engine.loader import load
 from giou_rcnn.engine.precision import in_inference_precision, inference_dtype
 from giou_rcnn.engine.samples import Sample
+from giou_rcnn.speed import baking
 
 Results = dict[str, Any]
 
@@ -47,13 +46,11 @@ def evaluate(
     evaluator = GIoUEvaluator(dataset, output)
     evaluator.reset()
     losses = []
-    if cfg.GIOU.ACCELERATE:
-        model = copy.deepcopy(model)
-        speed.bake(model, inference_dtype(cfg))
+    baked = baking.baked_weights(model, inference_dtype(cfg)) if cfg.GIOU.ACCELERATE else {}
     hidden = None if comm.is_main_process() else True
     with inference_context(model), torch.no_grad(), load(batches, mine, cfg.DATALOADER.NUM_WORKERS) as loaded:
         for samples in tqdm(loaded, "Evaluating", len(mine), leave=False, unit="batch", disable=hidden):
-            with in_inference_precision(cfg):
+            with in_inference_precision(cfg), baking.in_place(baked):
                 outputs = model(samples)
                 if with_loss:
                     losses.append(_summed_losses(model, samples))

@@ -1,15 +1,27 @@
-"""Prepare the weights once, in place of on every call."""
+"""Stand-ins for a layer's weights, made once, where the layer would fold and cast them on every call."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from detectron2.layers import FrozenBatchNorm2d
 from detectron2.modeling.roi_heads import FastRCNNConvFCHead
-from torch import nn
+from torch import Tensor, nn
 
 from giou_rcnn.speed.constants import declare_constant
 from giou_rcnn.speed.convolutions import is_stock_conv, scale_and_shift
-from giou_rcnn.speed.elementwise import scaled
+from giou_rcnn.speed.elementwise import scaled_as
+
+# Other code may read a layer's norm, or read its weight after that weight's gradient is finished.
+KNOWN_PACKAGES: tuple[str, ...] = ("torch", "detectron2", "giou_rcnn")
+
+Attributes = dict[str, Any]
+StandIns = Mapping[nn.Module, Attributes]
+
+
+def is_known_code(model: nn.Module) -> bool:
+    return all(type(module).__module__.partition(".")[0] in KNOWN_PACKAGES for module in model.modules())
 
 
 def hidden_layers(model: nn.Module) -> list[Any]:
@@ -19,18 +31,44 @@ def hidden_layers(model: nn.Module) -> list[Any]:
     return convs + [fc for head in modules if isinstance(head, FastRCNNConvFCHead) for fc in head.fcs]
 
 
-def bake(model: nn.Module, dtype: torch.dtype) -> None:
-    """Fold batch norms into their convolutions, and cast the large weights to the type they compute in.
+@torch.no_grad()
+def stand_in(layer: Any, dtype: torch.dtype, *, fold: bool) -> tuple[Attributes, Tensor | None]:
+    """The layer's weight in `dtype`, with its batch norm folded in if asked, and the scale that was."""
+    if not fold:
+        return {"weight": layer.weight.detach().to(dtype)}, None
+    scale, shift = scale_and_shift(layer.norm, layer.bias)
+    return {"weight": scaled_as(layer.weight, scale, dtype), "bias": shift, "norm": None}, scale
 
-    Afterwards the model can neither train nor load a checkpoint, and needs autocast to `dtype`.
-    """
-    model.requires_grad_(False)
-    for layer in hidden_layers(model):
-        if type(getattr(layer, "norm", None)) in (FrozenBatchNorm2d, nn.BatchNorm2d):
-            scale, shift = scale_and_shift(layer.norm, layer.bias)
-            layer.weight.data = scaled(layer.weight, scale)
-            layer.bias, layer.norm = nn.Parameter(shift, requires_grad=False), None
-        layer.weight.data = layer.weight.to(dtype)
+
+def baked_weights(model: nn.Module, dtype: torch.dtype) -> StandIns:
+    """For a model whose weights stay as they are, while it predicts under autocast to `dtype`."""
+    if not is_known_code(model):
+        return {}
+    hidden = set(hidden_layers(model))
+    baked: dict[nn.Module, Attributes] = {}
     for layer in model.modules():
         if isinstance(layer, nn.Conv2d | nn.Linear):
-            declare_constant(layer.weight)
+            fold = layer in hidden and type(getattr(layer, "norm", None)) in (
+                FrozenBatchNorm2d,
+                nn.BatchNorm2d,
+            )
+            baked[layer], _ = stand_in(layer, dtype if layer in hidden else layer.weight.dtype, fold=fold)
+            declare_constant(baked[layer]["weight"])
+    return baked
+
+
+def put_in_place(stand_ins: StandIns) -> None:
+    # An instance's own attribute hides a parameter from the layer, but not from `state_dict`.
+    for layer, attributes in stand_ins.items():
+        vars(layer).update(attributes)
+
+
+@contextmanager
+def in_place(stand_ins: StandIns) -> Iterator[None]:
+    put_in_place(stand_ins)
+    try:
+        yield
+    finally:
+        for layer, attributes in stand_ins.items():
+            for name in attributes:
+                del vars(layer)[name]

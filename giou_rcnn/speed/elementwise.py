@@ -18,7 +18,7 @@ def scaled(weight: Tensor, scale: Tensor | None) -> Tensor:
 
 def scaled_as(weight: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
     """`scaled(weight, scale).to(dtype)`, without gradient."""
-    if scale is None or {weight.dtype, dtype} != {torch.float32, torch.bfloat16}:
+    if scale is None or not weight.is_cpu or {weight.dtype, dtype} != {torch.float32, torch.bfloat16}:
         return scaled(weight, scale).to(dtype)
     source = as_rows(weight).reshape(len(weight), -1).contiguous()
     target = torch.empty_like(source, dtype=dtype)

@@ -19,6 +19,9 @@ from giou_rcnn.speed.pixels import as_maps, as_rows
 
 Indices = NDArray[np.int64]
 
+# More in a bin than any real box needs. That of a diverged model must not make the loop endless.
+MOST_SAMPLES = 2**14
+
 
 class Axis(NamedTuple):
     """For R RoIs of B bins: bin (r, b) reads pixels first[r, b] up to stop[r, b], with factors[r, b]."""
@@ -35,7 +38,7 @@ def sample_axis(start: Any, length: Any, size: Indices, bins: int, sampling_rati
     factors = np.zeros((len(start), bins, int(min(np.abs(length).max() / bins, size.max())) + 3))
     for roi in range(len(start)):
         step, last = length[roi] / bins, size[roi] - 1
-        samples = sampling_ratio if sampling_ratio > 0 else int(np.ceil(step))
+        samples = sampling_ratio if sampling_ratio > 0 else int(np.ceil(min(max(step, 0), MOST_SAMPLES)))
         for b in range(bins):
             for sample in range(samples):  # from left to right, even in a box that is inside out
                 point = start[roi] + b * step + min(step, 0) + (sample + 0.5) * abs(step) / samples

@@ -14,9 +14,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from giou_rcnn.speed.convolutions import linear
-from giou_rcnn.speed.gather import WeightedGather
 from giou_rcnn.speed.patching import behaves_as, override
-from giou_rcnn.speed.pixels import level_layout
+from giou_rcnn.speed.pixels import level_layout, stack_levels
 from giou_rcnn.speed.precision import at_least_fp32, autocast
 from giou_rcnn.speed.proposals import top_proposals
 from giou_rcnn.speed.sampling import match, sample
@@ -120,6 +119,6 @@ def _patches(levels: list[Tensor], pixels: Tensor) -> Tensor:
     inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
     image = torch.arange(images, device=device)[:, None, None]
     rows = (first_row + (image * height + y) * width + x).where(inside, 0).flatten()
-    starts = torch.arange(len(rows) + 1, device=device)
-    patches = WeightedGather.apply(rows, inside.flatten(), starts, starts[:-1], *levels)
+    # index_select, because the gradient of plain indexing adds in no fixed order on a CPU.
+    patches = stack_levels(levels).index_select(0, rows).masked_fill_(~inside.view(-1, 1), 0)
     return patches.view(pixels.numel(), -1)

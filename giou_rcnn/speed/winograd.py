@@ -19,7 +19,7 @@ from giou_rcnn.speed.precision import at_least_fp32
 from giou_rcnn.speed.products import grouped_product, mkl_is_slow, new_groups, pack_groups, packed_layout
 from giou_rcnn.speed.tiles import OUTSIDE, Tiles, transform
 
-FEWEST_CHANNELS = 64
+FEWEST_CHANNELS = 64  # and twice that in bf16, whose direct form is twice as fast
 FEWEST_PIXELS = 256
 # A large tile makes the weights four times as large, which only many pixels repay.
 FEWEST_PIXELS_FOR_LARGE_TILES = 1024
@@ -47,7 +47,8 @@ _LARGE = _Method(0, 0.5**0.5, -(0.5**0.5), 2**0.5, -(2**0.5))  # half the roundi
 
 def pays(x: Tensor, weight: Tensor) -> bool:
     """Narrow layers spend more on transforming the maps than they save, and small maps on the weights."""
-    if min(weight.shape[:2]) < FEWEST_CHANNELS or _count_pixels(x) < FEWEST_PIXELS:
+    fewest_channels = FEWEST_CHANNELS * (2 if x.dtype == torch.bfloat16 else 1)
+    if min(weight.shape[:2]) < fewest_channels or _count_pixels(x) < FEWEST_PIXELS:
         return False
     # Where MKL is slow, a small tile saves less than it costs to hand new weights to oneDNN.
     return _method_for(x) is _LARGE or not mkl_is_slow(x) or is_constant(weight)

@@ -7,7 +7,7 @@ from detectron2.modeling.poolers import ROIPooler
 from detectron2.modeling.sampling import subsample_labels
 from detectron2.structures import Boxes
 
-from giou_rcnn.speed import accelerate
+from giou_rcnn.speed import accelerate, pooler
 from giou_rcnn.speed.nms import best_after_nms
 from giou_rcnn.speed.sampling import sample
 
@@ -28,14 +28,19 @@ def random_boxes(count, extent, largest):
     return torch.cat([corners, corners + 1 + torch.rand(count, 2) * largest], dim=1)
 
 
+@pytest.fixture(params=["cpu_loops", "gpu_path"])
+def either_kernel(request, monkeypatch):
+    monkeypatch.setattr(pooler, "can_loop_over", lambda _: request.param == "cpu_loops")
+
+
 @pytest.mark.parametrize("levels", [1, 3])
 @pytest.mark.parametrize("sampling_ratio", [0, 2])
 @pytest.mark.parametrize("kind", ["ROIAlign", "ROIAlignV2"])
-def test_pooler_matches_stock_on_and_past_the_border(kind, sampling_ratio, levels):
+def test_pooler_matches_stock_on_and_past_the_border(either_kernel, kind, sampling_ratio, levels):
     torch.manual_seed(0)
     stock = ROIPooler(7, [1 / 4, 1 / 8, 1 / 16][:levels], sampling_ratio, kind, canonical_box_size=96)
     sizes = [(27, 37), (14, 19), (7, 10)][:levels]
-    maps = [torch.randn(3, 5, *size, dtype=torch.float64, requires_grad=True) for size in sizes]
+    maps = [torch.randn(3, 37, *size, dtype=torch.float64, requires_grad=True) for size in sizes]
     boxes = [Boxes(torch.tensor(AWKWARD_BOXES)), Boxes(torch.empty(0, 4)), Boxes(random_boxes(30, 100, 120))]
     actual, expected = accelerate(copy.deepcopy(stock))(maps, boxes), stock(maps, boxes)
     torch.testing.assert_close(actual, expected)
@@ -43,10 +48,19 @@ def test_pooler_matches_stock_on_and_past_the_border(kind, sampling_ratio, level
     torch.testing.assert_close(*(torch.autograd.grad(pooled, maps, grad) for pooled in (actual, expected)))
 
 
-def test_pooler_keeps_box_coordinates_out_of_bf16():
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -1e30])
+def test_pooler_survives_the_boxes_of_a_diverged_model(value):
+    pool, maps = accelerate(ROIPooler(7, [1 / 4], 0, "ROIAlignV2")), torch.ones(1, 40, 9, 11)
+    pooled = pool([maps], [Boxes(torch.tensor([[4, 4, 30, 30], [value, 3, 20, 1e30], [30, 30, 4, 4]]))])
+    torch.testing.assert_close(pooled[0], torch.ones(40, 7, 7))
+    assert pooled.isfinite().all()
+
+
+def test_pooler_keeps_box_coordinates_out_of_bf16(either_kernel):
     stock = ROIPooler(7, [1 / 4], 2, "ROIAlignV2")
     maps, boxes = torch.randn(1, 2, 8, 300).bfloat16(), [Boxes(torch.tensor([[1101.3, 3, 1130.9, 27]]))]
-    actual = accelerate(copy.deepcopy(stock))([maps], boxes)
+    with torch.autocast("cpu", torch.bfloat16):
+        actual = accelerate(copy.deepcopy(stock))([maps], boxes)
     torch.testing.assert_close(actual, stock([maps.float()], boxes).bfloat16(), atol=0.02, rtol=0)
 
 

@@ -1,4 +1,7 @@
 import multiprocessing
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -35,6 +38,21 @@ def test_shapes_that_do_not_fit_raise_before_a_loop_reads_past_them():
     for shift, residual in (torch.zeros(3), None), (None, torch.zeros(2, 4, 2, 5)):
         with pytest.raises((RuntimeError, ValueError), match="size"):
             finish(y, None, shift, residual, relu=False)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("channels", [1, 31, 32, 33, 70])
+def test_a_loop_writes_nothing_past_a_rows_end(channels, dtype):
+    images = torch.ones(3, 2, 2, channels, dtype=dtype).permute(0, 3, 1, 2)
+    finish(images[1:2], None, torch.arange(channels).to(dtype), None, relu=False)
+    assert (images[1] == 1 + torch.arange(channels)[:, None, None]).all()
+    assert (images[::2] == 1).all()
+
+
+def test_loops_give_the_same_results_on_a_cpu_without_vector_extensions(tmp_path):
+    environment = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "rounding or rows_end"]
+    subprocess.run([*command, "-p", "no:cacheprovider"], env=environment, check=True)
 
 
 def _doubles_on_one_thread():
