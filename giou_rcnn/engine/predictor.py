@@ -28,7 +28,6 @@ from giou_rcnn.engine.weights import make_model
 from giou_rcnn.errors import UserError
 from giou_rcnn.families import family_of
 from giou_rcnn.modeling import YOLOv3
-from giou_rcnn.speed import baking
 
 
 @dataclass(frozen=True)
@@ -75,7 +74,7 @@ class Predictor:
         self.class_names: list[str] = self.cfg.GIOU.CLASS_NAMES
         self.model: GeneralizedRCNN | YOLOv3 = make_model(self.cfg, checkpoint).eval()
         if self.cfg.GIOU.ACCELERATE:
-            baking.put_in_place(baking.baked_weights(self.model, inference_dtype(self.cfg)))
+            speed.bake(self.model, inference_dtype(self.cfg))
         self._maker = SampleMaker.for_testing(self.cfg)
 
     def __str__(self) -> str:

@@ -23,7 +23,8 @@ from giou_rcnn.engine.samples import Sample
 from giou_rcnn.engine.weights import first_non_finite
 from giou_rcnn.errors import Diverged
 from giou_rcnn.families import family_of
-from giou_rcnn.speed import baking, early_update
+from giou_rcnn.speed import early_update
+from giou_rcnn.speed.stand_ins import StandIns, standing_in
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +56,7 @@ class Trainer:
         if comm.get_world_size() > 1:
             device_ids = [torch.cuda.current_device()] if self._device.type == "cuda" else None
             self._parallel = DistributedDataParallel(model, device_ids=device_ids, broadcast_buffers=False)
-        self._working_weights: baking.StandIns = {}
+        self._working_weights: StandIns = {}
         if (
             cfg.GIOU.ACCELERATE
             and len(batches.slots) == comm.get_world_size() == 1
@@ -83,7 +84,7 @@ class Trainer:
                 torch.manual_seed(
                     derive_seed(self.cfg.SEED, MODEL, self.steps, self.batches.slots[number, 0])
                 )
-                with baking.in_place(self._working_weights):
+                with standing_in(self._working_weights):
                     pass_losses = self._losses(self._parallel, samples, self.steps)
                     total = torch.stack(list(pass_losses.values())).sum() / len(passes)
                     self._scaler.scale(total).backward()

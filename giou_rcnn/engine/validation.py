@@ -18,7 +18,8 @@ from giou_rcnn.engine.history import MeanStorage
 from giou_rcnn.engine.loader import load
 from giou_rcnn.engine.precision import in_inference_precision, inference_dtype
 from giou_rcnn.engine.samples import Sample
-from giou_rcnn.speed import baking
+from giou_rcnn.speed.baking import baked_weights
+from giou_rcnn.speed.stand_ins import standing_in
 
 Results = dict[str, Any]
 
@@ -46,11 +47,11 @@ def evaluate(
     evaluator = GIoUEvaluator(dataset, output)
     evaluator.reset()
     losses = []
-    baked = baking.baked_weights(model, inference_dtype(cfg)) if cfg.GIOU.ACCELERATE else {}
+    baked = baked_weights(model, inference_dtype(cfg)) if cfg.GIOU.ACCELERATE else {}
     hidden = None if comm.is_main_process() else True
     with inference_context(model), torch.no_grad(), load(batches, mine, cfg.DATALOADER.NUM_WORKERS) as loaded:
         for samples in tqdm(loaded, "Evaluating", len(mine), leave=False, unit="batch", disable=hidden):
-            with in_inference_precision(cfg), baking.in_place(baked):
+            with in_inference_precision(cfg), standing_in(baked):
                 outputs = model(samples)
                 if with_loss:
                     losses.append(_summed_losses(model, samples))

@@ -1,74 +1,34 @@
-"""Stand-ins for a layer's weights, made once, where the layer would fold and cast them on every call."""
-
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+"""Prepare the weights once, for a model that predicts."""
 
 import torch
 from detectron2.layers import FrozenBatchNorm2d
-from detectron2.modeling.roi_heads import FastRCNNConvFCHead
-from torch import Tensor, nn
+from torch import nn
 
 from giou_rcnn.speed.constants import declare_constant
-from giou_rcnn.speed.convolutions import is_stock_conv, scale_and_shift
-from giou_rcnn.speed.elementwise import scaled_as
-
-# Other code may read a layer's norm, or read its weight after that weight's gradient is finished.
-KNOWN_PACKAGES: tuple[str, ...] = ("torch", "detectron2", "giou_rcnn")
-
-Attributes = dict[str, Any]
-StandIns = Mapping[nn.Module, Attributes]
-
-
-def is_known_code(model: nn.Module) -> bool:
-    return all(type(module).__module__.partition(".")[0] in KNOWN_PACKAGES for module in model.modules())
-
-
-def hidden_layers(model: nn.Module) -> list[Any]:
-    """The stock layers that hold most weights. Those that predict, and may do so in fp32, are left out."""
-    modules: list[Any] = list(model.modules())
-    convs = [m for m in modules if is_stock_conv(m) and (m.norm is not None or m.kernel_size != (1, 1))]
-    return convs + [fc for head in modules if isinstance(head, FastRCNNConvFCHead) for fc in head.fcs]
-
-
-@torch.no_grad()
-def stand_in(layer: Any, dtype: torch.dtype, *, fold: bool) -> tuple[Attributes, Tensor | None]:
-    """The layer's weight in `dtype`, with its batch norm folded in if asked, and the scale that was."""
-    if not fold:
-        return {"weight": layer.weight.detach().to(dtype)}, None
-    scale, shift = scale_and_shift(layer.norm, layer.bias)
-    return {"weight": scaled_as(layer.weight, scale, dtype), "bias": shift, "norm": None}, scale
+from giou_rcnn.speed.stand_ins import Attributes, StandIns, is_known_code, large_layers, stand_in
 
 
 def baked_weights(model: nn.Module, dtype: torch.dtype) -> StandIns:
     """For a model whose weights stay as they are, while it predicts under autocast to `dtype`."""
     if not is_known_code(model):
         return {}
-    hidden = set(hidden_layers(model))
+    large = set(large_layers(model))
     baked: dict[nn.Module, Attributes] = {}
     for layer in model.modules():
         if isinstance(layer, nn.Conv2d | nn.Linear):
-            fold = layer in hidden and type(getattr(layer, "norm", None)) in (
+            fold = layer in large and type(getattr(layer, "norm", None)) in (
                 FrozenBatchNorm2d,
                 nn.BatchNorm2d,
             )
-            baked[layer], _ = stand_in(layer, dtype if layer in hidden else layer.weight.dtype, fold=fold)
+            baked[layer], _ = stand_in(layer, dtype if layer in large else layer.weight.dtype, fold=fold)
             declare_constant(baked[layer]["weight"])
     return baked
 
 
-def put_in_place(stand_ins: StandIns) -> None:
-    # An instance's own attribute hides a parameter from the layer, but not from `state_dict`.
-    for layer, attributes in stand_ins.items():
-        vars(layer).update(attributes)
-
-
-@contextmanager
-def in_place(stand_ins: StandIns) -> Iterator[None]:
-    put_in_place(stand_ins)
-    try:
-        yield
-    finally:
-        for layer, attributes in stand_ins.items():
-            for name in attributes:
-                del vars(layer)[name]
+def bake(model: nn.Module, dtype: torch.dtype) -> None:
+    """Let `baked_weights` replace the model's own, after which it can neither train nor load a checkpoint."""
+    model.requires_grad_(False)
+    for layer, attributes in baked_weights(model, dtype).items():
+        for name, value in attributes.items():
+            setattr(layer, name, None if value is None else nn.Parameter(value, requires_grad=False))
+        declare_constant(layer.get_parameter("weight"))

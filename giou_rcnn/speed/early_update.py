@@ -13,26 +13,31 @@ from detectron2.config import CfgNode
 from detectron2.layers import FrozenBatchNorm2d
 from torch import Tensor, nn
 
-from giou_rcnn.speed.baking import StandIns, hidden_layers, is_known_code, stand_in
 from giou_rcnn.speed.lanes import LANES, load, store
 from giou_rcnn.speed.loops import in_parallel, per_channel, tensor_loop
+from giou_rcnn.speed.stand_ins import StandIns, is_known_code, large_layers, stand_in
 
 
 def suits(cfg: CfgNode, model: nn.Module) -> bool:
     """For a step of one pass, on one process, without loss scaling."""
-    on_cpu = torch.device(cfg.MODEL.DEVICE).type == "cpu"
-    return on_cpu and not cfg.SOLVER.CLIP_GRADIENTS.ENABLED and is_known_code(model)
+    return (
+        torch.device(cfg.MODEL.DEVICE).type == "cpu"
+        and cfg.SOLVER.MOMENTUM
+        > 0  # otherwise torch keeps no buffer, and a checkpoint must not hold just some
+        and not cfg.SOLVER.CLIP_GRADIENTS.ENABLED
+        and is_known_code(model)
+    )
 
 
 def working_weights(model: nn.Module, optimizer: torch.optim.Optimizer, dtype: torch.dtype) -> StandIns:
-    """Put these in place for each step, and step the SGD `optimizer` afterwards, for the other parameters.
+    """Let these stand in for each step, and step the SGD `optimizer` afterwards, for the other parameters.
 
     Nothing else may change these layers' weights or frozen norms from now on.
     """
     uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     groups = {parameter: group for group in optimizer.param_groups for parameter in group["params"]}
     stand_ins = {}
-    for layer in hidden_layers(model):
+    for layer in large_layers(model):
         weight = layer.weight
         if uses[weight] != 1:
             continue
@@ -61,7 +66,7 @@ def _update(
 
 
 def _in_memory_order(weight: Tensor) -> Tensor:
-    """A row for each output channel. A gradient and a momentum have their weight's layout."""
+    """A row for each output channel. A weight's copy, gradient and momentum all have its layout."""
     width = weight.numel() // len(weight)
     return weight.detach().as_strided((len(weight), width), (width, 1))
 

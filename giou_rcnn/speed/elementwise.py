@@ -17,10 +17,11 @@ def scaled(weight: Tensor, scale: Tensor | None) -> Tensor:
 
 
 def scaled_as(weight: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """`scaled(weight, scale).to(dtype)`, without gradient."""
-    if scale is None or not weight.is_cpu or {weight.dtype, dtype} != {torch.float32, torch.bfloat16}:
+    """`scaled(weight, scale).to(dtype)`, in the same layout, without gradient."""
+    converts = weight.is_cpu and {weight.dtype, dtype} == {torch.float32, torch.bfloat16}
+    if scale is None or not converts or not weight.is_contiguous(memory_format=torch.channels_last):
         return scaled(weight, scale).to(dtype)
-    source = as_rows(weight).reshape(len(weight), -1).contiguous()
+    source = as_rows(weight).view(len(weight), -1)
     target = torch.empty_like(source, dtype=dtype)
     in_parallel(_scale_rows, len(weight), source, per_channel(scale, source, 1, len(weight)), target)
     return as_maps(target, weight.shape)

@@ -7,7 +7,7 @@ loop keeps its sums in registers, and is the same code for bf16, fp32 and float6
 import operator
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import extending, types
 from numba.core import cgutils
 
@@ -45,7 +45,8 @@ class _Bfloat(ir.Type):
 
 
 def _to_bf16(context: Any, builder: Any, value: Any) -> Any:
-    if "+avx512bf16" in context.codegen().magic_tuple()[2]:  # elsewhere LLVM would call a missing function
+    # On another CPU, LLVM would call a function that is missing. An older LLVM crashes.
+    if "+avx512bf16" in context.codegen().magic_tuple()[2] and binding.llvm_version_info >= (20,):
         return builder.bitcast(builder.fptrunc(value, ir.VectorType(_Bfloat(), LANES)), _I16)
     bits = builder.bitcast(value, _I32)
     odd = builder.and_(builder.lshr(bits, _I32(16)), _I32(1))
@@ -56,6 +57,7 @@ def _to_bf16(context: Any, builder: Any, value: Any) -> Any:
 
 def _locate(context: Any, builder: Any, signature: Any, arguments: Any) -> tuple[Any, Any, Any]:
     """The address of (table, row, column), whether all lanes are inside the table, and which are."""
+    assert (signature.args[0].ndim, signature.args[0].layout) == (2, "C"), "Lanes need a contiguous table"
     table = context.make_array(signature.args[0])(context, builder, arguments[0])
     row, column, width = arguments[1], arguments[2], builder.extract_value(table.shape, 1)
     first = builder.gep(table.data, [builder.add(builder.mul(row, width), column)])
@@ -99,7 +101,7 @@ def load(_: Any, table: Any, row: Any, column: Any) -> Any:
 
 @intrinsic
 def store(_: Any, table: Any, row: Any, column: Any, value: Any) -> Any:
-    """The inverse of `load`. What would fall outside the table is dropped."""
+    """The inverse of `load`. It drops what is past the last column, and a negative row."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         address, whole, inside = _locate(context, builder, signature, arguments)

@@ -15,7 +15,7 @@ def as_maps(rows: Tensor, shape: tuple[int, ...]) -> Tensor:
     return rows.view(images, height, width, channels).permute(0, 3, 1, 2)
 
 
-def stack_levels(levels: list[Tensor] | tuple[Tensor, ...]) -> Tensor:
+def stack_levels(levels: list[Tensor]) -> Tensor:
     """The rows of every level, one level after another."""
     rows = [as_rows(level) for level in levels]
     return rows[0].contiguous() if len(rows) == 1 else torch.cat(rows)

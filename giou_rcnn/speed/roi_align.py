@@ -75,7 +75,7 @@ class RoIAlign(torch.autograd.Function):
         bins, gradients = as_rows(grad).contiguous(), []
         for (images, channels, height, width), rois in zip(ctx.shapes, ctx.rois, strict=True):
             pixels = bins.new_empty(images * height * width, channels)
-            in_parallel(_spread, images * height, pixels, bins, *rois, np.empty(0, precise_type(bins)))
+            in_parallel(_spread, images * height, pixels, bins, *rois, np.dtype(precise_type(bins)))
             gradients.append(as_maps(pixels, (images, channels, height, width)))
         return (None, None, None, None, *gradients)
 
@@ -120,13 +120,13 @@ def _spread(
     x: Axis,
     height: int,
     width: int,
-    precise: Any,
+    sum_type: Any,
     start: int,
     stop: int,
 ) -> None:
     """Each row of each image sums its own gradient, in at least fp32."""
     down, across, channels = y.first.shape[1], x.first.shape[1], pixels.shape[1]
-    sums = np.empty((width, channels), precise.dtype)
+    sums = np.empty((width, channels), sum_type)
     for line in range(start, stop):
         image, row = divmod(line, height)
         sums[:] = 0

@@ -10,6 +10,7 @@ from tiny import assert_same_weights
 
 from giou_rcnn.speed import accelerate, baking, build_optimizer, early_update
 from giou_rcnn.speed.audit import losses_and_gradients
+from giou_rcnn.speed.stand_ins import standing_in
 
 
 def train_both_ways(name, settings, dtype=torch.float64, compute=torch.float64, steps=3, prepare=None):
@@ -24,7 +25,7 @@ def train_both_ways(name, settings, dtype=torch.float64, compute=torch.float64, 
         optimizer = (build_optimizer if early else solver.build_optimizer)(cfg, model)
         working = early_update.working_weights(model, optimizer, compute) if early else {}
         for _ in range(steps):
-            with baking.in_place(working):
+            with standing_in(working):
                 gradients = losses_and_gradients(model, tiny_batch()[:1], compute)
             assert any(key.endswith("res4.0.conv2.weight") for key in gradients) != early
             optimizer.step()
@@ -61,8 +62,9 @@ def test_in_bf16_the_update_is_that_of_casting_on_every_call():
         assert (early[key] - change).norm() <= 0.01 * change.norm(), key
 
 
-def test_working_copies_stay_those_that_a_resumed_run_would_make():
-    model = accelerate(tiny_model("faster", torch.float32))
+@pytest.mark.parametrize("rewrites", [["convolutions"], []], ids=["channels_last", "channels_first"])
+def test_working_copies_stay_those_that_a_resumed_run_would_make(rewrites):
+    model = accelerate(tiny_model("faster", torch.float32), rewrites)
     optimizer = build_optimizer(tiny_config("faster"), model)
     first, working = (early_update.working_weights(model, optimizer, torch.bfloat16) for _ in range(2))
     sum(own["weight"].square().sum() for own in working.values()).backward()
@@ -95,13 +97,24 @@ def test_a_model_with_foreign_code_keeps_its_own_weights():
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"GIOU.ACCUMULATION_STEPS": 2}, {"SOLVER.CLIP_GRADIENTS.ENABLED": True}, {"GIOU.PRECISION": "fp16"}],
-    ids=["plain", "two_passes", "clipped", "scaled"],
+    [
+        {"GIOU.ACCUMULATION_STEPS": 2},
+        {"SOLVER.CLIP_GRADIENTS.ENABLED": True},
+        {"GIOU.PRECISION": "fp16"},
+        {"SOLVER.MOMENTUM": 0.0},
+    ],
+    ids=["two_passes", "clipped", "scaled", "no_momentum"],
 )
-def test_a_run_ends_in_the_same_weights_without_it(train, tmp_path, monkeypatch, settings):
-    with mock.patch.object(early_update, "working_weights", wraps=early_update.working_weights) as used:
+def test_other_steps_are_left_to_the_optimizer(train, settings):
+    with mock.patch.object(early_update, "working_weights") as used:
         assert train(**settings) == 0
-    assert used.called == (not settings)
+    assert not used.called
+
+
+def test_a_run_ends_in_the_same_weights_without_it(train, tmp_path, monkeypatch):
+    with mock.patch.object(early_update, "working_weights", wraps=early_update.working_weights) as used:
+        assert train() == 0
+    assert used.called
     monkeypatch.setattr(early_update, "suits", lambda *_: False)
-    assert train(output=tmp_path / "late", **settings) == 0
+    assert train(output=tmp_path / "late") == 0
     assert_same_weights(train.output / "model_final.pth", tmp_path / "late/model_final.pth", atol=1e-6)

@@ -18,7 +18,7 @@ from giou_rcnn.engine.predictor import Predictor
 from giou_rcnn.engine.run_folder import read_trained
 from giou_rcnn.engine.trainer import Trainer
 from giou_rcnn.engine.weights import make_model
-from giou_rcnn.speed import baking, winograd
+from giou_rcnn.speed import stand_ins, winograd
 
 PARTS = (*speed.REWRITES, "winograd", "allocator", "optimizer", "early_update")
 
@@ -36,7 +36,7 @@ def training(cfg: CfgNode, without: str = "") -> Steps:
     if without == "optimizer":
         speed.build_optimizer = solver.build_optimizer
     if without == "early_update":
-        baking.KNOWN_PACKAGES = ()
+        stand_ins.KNOWN_PACKAGES = ()
     seed_all_rng(cfg.SEED)
     plain = cfg.clone()
     plain.GIOU.ACCELERATE = False
