@@ -5,6 +5,7 @@ imported, and it imports torch inside `run`, so that help and scoring start quic
 """
 
 import argparse
+import gc
 import importlib
 import io
 import sys
@@ -30,7 +31,14 @@ def program(*command: str) -> int:
     arguments = [*command, *sys.argv[1:]]
     if arguments[:1] == ["train"]:
         restart_if_needed()
+    space_out_full_collections()
     return main(arguments)
+
+
+def space_out_full_collections() -> None:
+    """By default Python walks all objects six times while torch loads, for a seventh of the start-up."""
+    young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young, middle, 200)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -86,11 +86,15 @@ class Side:
 
 @contextmanager
 def started(
-    side: Callable[..., Steps], cfg: CfgNode, *args: Any, environment: Mapping[str, str] = os.environ
+    side: Callable[..., Steps],
+    cfg: CfgNode,
+    *args: Any,
+    environment: Mapping[str, str] = os.environ,
+    before_imports: Callable[[], None] | None = None,
 ) -> Iterator[Side]:
     """A fresh process that has built its side and taken one step."""
     start = time.perf_counter()
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), before_imports) as process:
         with mock.patch.dict(os.environ, environment):
             process.submit(_start, side, cfg, *args).result()
         running = Side(process, start_up=time.perf_counter() - start)

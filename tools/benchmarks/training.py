@@ -15,6 +15,7 @@ from detectron2.config import CfgNode
 from detectron2.utils.file_io import PathManager
 
 from benchmarks import our_sides, sides, stock_sides
+from giou_rcnn.cli import space_out_full_collections
 from giou_rcnn.cli.restart import tuned_environment
 from giou_rcnn.config import load_config
 from giou_rcnn.engine.catalog import load_dataset
@@ -74,7 +75,9 @@ def _config(args: argparse.Namespace, case: str, batch: int = 2, precision: str 
 def _our_training(cfg: CfgNode, without: str = "") -> AbstractContextManager[sides.Side]:
     """In the environment that tools/train_net.py gives itself."""
     environment = os.environ if without == "allocator" else tuned_environment(os.environ)
-    return sides.started(our_sides.training, cfg, without, environment=environment)
+    return sides.started(
+        our_sides.training, cfg, without, environment=environment, before_imports=space_out_full_collections
+    )
 
 
 def _precisions(device: str) -> list[str]:
