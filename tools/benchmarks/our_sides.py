@@ -53,7 +53,9 @@ def training(cfg: CfgNode, without: str = "") -> Steps:
             yield
 
 
-def inference(cfg: CfgNode, files: Sequence[Path]) -> Steps:
+def inference(cfg: CfgNode, files: Sequence[Path], baked: bool = True) -> Steps:
+    if not baked:
+        stand_ins.KNOWN_PACKAGES = ()
     overrides = [
         "MODEL.DEVICE",
         cfg.MODEL.DEVICE,

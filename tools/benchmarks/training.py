@@ -37,6 +37,8 @@ PARTS = ("equality", "training", "inference", "shares")
 # Stock keeps boxes and some losses in fp32, even in a float64 model.
 EQUALITY_TOLERANCE = 1e-4
 
+Starting = AbstractContextManager[sides.Side]
+
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="benchmark.py training", description=__doc__)
@@ -72,7 +74,7 @@ def _config(args: argparse.Namespace, case: str, batch: int = 2, precision: str 
     return cfg
 
 
-def _our_training(cfg: CfgNode, without: str = "") -> AbstractContextManager[sides.Side]:
+def _our_training(cfg: CfgNode, without: str = "") -> Starting:
     """In the environment that tools/train_net.py gives itself."""
     environment = os.environ if without == "allocator" else tuned_environment(os.environ)
     return sides.started(
@@ -152,7 +154,9 @@ def _time_training(args: argparse.Namespace, case: str, batch: int) -> None:
             )
 
 
-def _time_inference(args: argparse.Namespace, run: Path, full_size: bool, precision: str) -> None:
+def _inference_job(
+    args: argparse.Namespace, run: Path, full_size: bool, precision: str
+) -> tuple[CfgNode, list[Path]]:
     checkpoint = read_trained(run)
     cfg = checkpoint.config
     assert cfg is not None, f"{run} was not trained by giou_rcnn"
@@ -160,6 +164,11 @@ def _time_inference(args: argparse.Namespace, run: Path, full_size: bool, precis
     if full_size:
         cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST = 800, 1333
     files = [Path(file) for file in load_dataset(cfg.DATASETS.TEST[0], cfg.GIOU.VAL_IMAGES).image_files]
+    return cfg, files
+
+
+def _time_inference(args: argparse.Namespace, run: Path, full_size: bool, precision: str) -> None:
+    cfg, files = _inference_job(args, run, full_size, precision)
     with (
         sides.started(stock_sides.inference, cfg, files) as stock,
         sides.started(our_sides.inference, cfg, files) as ours,
@@ -178,13 +187,20 @@ def _time_inference(args: argparse.Namespace, run: Path, full_size: bool, precis
 def _time_shares(args: argparse.Namespace, precision: str) -> None:
     cfg = _config(args, args.shares_of, args.batches[0], precision)
     for part in our_sides.PARTS:
-        with (
-            _our_training(cfg, without=part) as lacking,
-            _our_training(cfg) as whole,
-        ):
-            slow, fast = _take_turns((lacking, whole), args.turns, _steps_per_turn(cfg))
-            memory = lacking.peak_megabytes() / whole.peak_megabytes()
-        _print_row(part, f"{slow:.3f} / {fast:.3f}", f"{slow / fast - 1:+.0%}", f"{memory - 1:+.0%}")
+        _time_share(
+            part, _our_training(cfg, without=part), _our_training(cfg), args.turns, _steps_per_turn(cfg)
+        )
+    for run in args.runs:
+        cfg, files = _inference_job(args, run, False, precision)
+        lacking, whole = (sides.started(our_sides.inference, cfg, files, baked) for baked in (False, True))
+        _time_share(f"baking, to predict with {run.name}", lacking, whole, args.turns, _steps_per_turn(cfg))
+
+
+def _time_share(name: str, without: Starting, with_all: Starting, turns: int, steps: int) -> None:
+    with without as lacking, with_all as whole:
+        slow, fast = _take_turns((lacking, whole), turns, steps)
+        memory = lacking.peak_megabytes() / whole.peak_megabytes()
+    _print_row(name, f"{slow:.3f} / {fast:.3f}", f"{slow / fast - 1:+.0%}", f"{memory - 1:+.0%}")
 
 
 def main(argv: Sequence[str]) -> None:
