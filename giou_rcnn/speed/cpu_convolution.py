@@ -167,7 +167,7 @@ def convolve(
     """
     if torch.is_grad_enabled() or weight.dtype != x.dtype:
         return CpuConvolution.apply(x, weight, scale, shift, residual, layer)
-    return _kernels(x, weight, scale, layer).forward(shift, residual)
+    return _kernels(x, weight, scale, layer).forward(shift, residual)  # nothing to cast or to save
 
 
 class CpuConvolution(torch.autograd.Function):

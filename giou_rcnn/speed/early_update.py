@@ -22,8 +22,8 @@ def suits(cfg: CfgNode, model: nn.Module) -> bool:
     """For a step of one pass, on one process, without loss scaling."""
     return (
         torch.device(cfg.MODEL.DEVICE).type == "cpu"
-        and cfg.SOLVER.MOMENTUM
-        > 0  # otherwise torch keeps no buffer, and a checkpoint must not hold just some
+        # Without momentum torch keeps no buffers, and it cannot resume from just some.
+        and cfg.SOLVER.MOMENTUM > 0
         and not cfg.SOLVER.CLIP_GRADIENTS.ENABLED
         and is_known_code(model)
     )
