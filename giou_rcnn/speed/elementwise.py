@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from giou_rcnn.speed.lanes import LANES, at_least, load, store
-from giou_rcnn.speed.loops import as_table, in_parallel, per_channel, tensor_loop
+from giou_rcnn.speed.loops import in_parallel, per_channel, tensor_loop
 from giou_rcnn.speed.pixels import as_maps, as_rows
 
 
@@ -38,12 +38,11 @@ def finish(
     y: Tensor, scale: Tensor | None, shift: Tensor | None, residual: Tensor | None, relu: bool
 ) -> Tensor:
     """relu(y * scale + shift + residual), without gradient. Channels-last `y` is overwritten."""
-    y, channels = y.contiguous(memory_format=torch.channels_last), y.shape[1]
-    rows = as_table(y)
-    added = rows[:0] if residual is None else as_table(residual.expand_as(y))
+    rows, channels = as_rows(y).contiguous(), y.shape[1]
+    added = rows[:0] if residual is None else as_rows(residual.expand_as(y)).contiguous()
     scales, shifts = per_channel(scale, y, 1, channels), per_channel(shift, y, 0, channels)
     in_parallel(_finish, len(rows), rows, scales, shifts, added, relu)
-    return y
+    return as_maps(rows, y.shape)
 
 
 @tensor_loop

@@ -55,11 +55,6 @@ def _as_array(tensor: Tensor) -> Any:
     return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor.detach()).numpy()
 
 
-def as_table(maps: Tensor) -> Any:
-    """`as_rows`, as an array that a loop can read. NumPy makes its views several times sooner than torch."""
-    return np.ascontiguousarray(_as_array(maps).transpose(0, 2, 3, 1)).reshape(-1, maps.shape[1])
-
-
 def precise_type(like: Tensor) -> type[np.floating]:
     """The type in which a loop computes on `like`."""
     return np.float64 if like.dtype == torch.float64 else np.float32
@@ -69,4 +64,4 @@ def per_channel(values: Tensor | None, like: Tensor, default: float, count: int)
     """A table of one row, with or without `values`, so that a loop compiles once."""
     if values is None:
         return np.full((1, count), default, precise_type(like))
-    return np.ascontiguousarray(at_least_fp32(values).numpy(force=True), precise_type(like)).reshape(1, count)
+    return np.ascontiguousarray(at_least_fp32(values.detach()).expand(1, count).numpy(), precise_type(like))

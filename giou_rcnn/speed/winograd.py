@@ -158,6 +158,4 @@ def _tiles(windows: Tiles) -> Tiles:
 
 def _groups(windows: Tiles) -> list[Tiles]:
     count = math.ceil(len(windows) / GROUP_SIZE)
-    return [
-        windows[part * len(windows) // count : (part + 1) * len(windows) // count] for part in range(count)
-    ]
+    return np.array_split(windows, count) if count else []

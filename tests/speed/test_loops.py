@@ -15,8 +15,10 @@ def test_rounding_to_bf16_is_torchs_for_every_kind_of_number():
     remainders = torch.tensor([0, 0x7FFF, 0x8000, 0x8001, 0xFFFF], dtype=torch.int32)
     values = (every_bf16 + remainders[:, None]).view(torch.float32)[:, :, None, None]
     rounded = scaled_as(values, torch.ones(5), torch.bfloat16)
-    smallest = torch.finfo(torch.bfloat16).tiny  # the CPU's own instruction flushes what is below it to zero
-    torch.testing.assert_close(rounded, values.bfloat16(), rtol=0, atol=smallest, equal_nan=True)
+    # The CPU's own instruction flushes a subnormal number to zero.
+    flushed = (values.abs() < torch.finfo(torch.float32).tiny) & (rounded == 0)
+    expected = values.bfloat16().masked_fill(flushed, 0)
+    torch.testing.assert_close(rounded, expected, rtol=0, atol=0, equal_nan=True)
     widened = scaled_as(rounded, torch.ones(5), torch.float32)
     torch.testing.assert_close(widened, rounded.float(), rtol=0, atol=0, equal_nan=True)
 
@@ -36,7 +38,7 @@ def test_finishing_matches_torch_and_keeps_nan(layout, relu):
 def test_shapes_that_do_not_fit_raise_before_a_loop_reads_past_them():
     y = torch.zeros(2, 4, 3, 5)
     for shift, residual in (torch.zeros(3), None), (None, torch.zeros(2, 4, 2, 5)):
-        with pytest.raises((RuntimeError, ValueError), match="size"):
+        with pytest.raises(RuntimeError, match="must match"):
             finish(y, None, shift, residual, relu=False)
 
 
