@@ -1,17 +1,14 @@
-BIN := .conda/bin
-# The stamps live in the environment, so that deleting it starts the set-up over.
-CREATED := .conda/.created
-INSTALLED := .conda/.installed
-OPENCV := .conda/.opencv
-PIP_INSTALL := $(BIN)/python -m pip install --quiet --root-user-action ignore --no-deps
+BIN := .venv/bin
+# The stamp lives in the environment, so that deleting it starts the set-up over.
+INSTALLED := .venv/.installed
 
-.PHONY: demo test lint setup
+.PHONY: demo test lint setup lock
 
 demo: setup
 	$(BIN)/giou-rcnn demo
 
 # The tests' models are tiny, so two processes of one thread beat one of two.
-test: setup $(OPENCV)
+test: setup
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 lint: setup
@@ -21,16 +18,12 @@ lint: setup
 
 setup: $(INSTALLED)
 
-$(INSTALLED): $(CREATED) pyproject.toml
-	$(PIP_INSTALL) --no-build-isolation --editable .
+$(INSTALLED): .python-version requirements.lock pyproject.toml giou_rcnn/detectron2_mends.py
+	tools/create_env.sh .venv --group dev --editable .
+	$(BIN)/giou-rcnn install-detectron2
 	touch $@
 
-# The tests' reference for YOLOv3. conda-forge's build would add ninety packages to every install.
-$(OPENCV): $(CREATED)
-	$(PIP_INSTALL) 'opencv-python-headless<5'
-	touch $@
-
-$(CREATED): environment.yml
-	rm -rf .conda
-	tools/create_env.sh "$(CURDIR)/.conda"
-	touch $@
+# Move every library to its latest release.
+lock:
+	$(BIN)/uv pip compile --quiet --upgrade --python $(BIN)/python --python-platform linux --no-annotate \
+		--custom-compile-command 'make lock' --all-extras --group dev pyproject.toml -o requirements.lock

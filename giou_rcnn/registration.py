@@ -16,8 +16,7 @@ def register() -> None:
     """Add the ROI heads, YOLOv3, the `GIoU/` zoo configs and `hf://` weights. A second call does nothing."""
     if importlib.util.find_spec("detectron2") is None:
         raise UserError(
-            "Detectron2 is not installed, and it is not on PyPI. Run `make setup` in a clone of giou_rcnn, "
-            "or `conda install -c conda-forge python=3.12 detectron2=0.6 'pytorch>=2.10'`."
+            "Detectron2 is not installed, and it is not on PyPI. Run `giou-rcnn install-detectron2`."
         )
     from giou_rcnn import compat, hub, model_zoo
 

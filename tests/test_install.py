@@ -47,7 +47,7 @@ def test_without_detectron2_the_error_says_how_to_get_it():
         "import sys; sys.modules['detectron2'] = None; from giou_rcnn.cli import main; exit(main(['train']))"
     )
     assert result.returncode == 1
-    assert "conda install -c conda-forge" in result.stderr
+    assert "giou-rcnn install-detectron2" in result.stderr
     assert "Traceback" not in result.stderr
 
 

@@ -1,21 +1,24 @@
 #!/bin/sh
-# Create environment.yml's environment in the folder $1, with whichever installer is at hand.
+# `create_env.sh FOLDER ARGUMENT...` makes a virtual environment with the Python of .python-version, and runs
+# `uv pip install ARGUMENT...` in it, at the versions of requirements.lock. Any python3 can start it.
 set -eu
-tools=$(dirname "$0")
-specification="$tools/../environment.yml"
+root=$(cd "$(dirname "$0")/.." && pwd)
+version=$(cat "$root/.python-version")
 prefix=$1
-
-if command -v micromamba >/dev/null; then
-    exec micromamba create --yes --quiet --prefix "$prefix" --file "$specification"
-fi
-for installer in mamba conda; do
-    if command -v $installer >/dev/null; then
-        CONDA_ALWAYS_YES=true exec $installer env create --quiet --prefix "$prefix" --file "$specification"
-    fi
-done
+shift
 
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 python3 -m venv "$scratch"
-"$scratch/bin/pip" install --quiet --disable-pip-version-check 'py-rattler>=0.30,<0.31' pyyaml
-"$scratch/bin/python" "$tools/install_with_rattler.py" "$specification" "$prefix"
+grep -E '^(uv|py-rattler)==' "$root/requirements.lock" |
+    xargs "$scratch/bin/pip" install --quiet --disable-pip-version-check 2>"$scratch/errors" ||
+    { cat "$scratch/errors" >&2; exit 1; }
+uv="$scratch/bin/uv"
+
+rm -rf "$prefix"
+if ! python=$("$uv" python find --system --no-project "$version" 2>/dev/null); then
+    "$scratch/bin/python" "$root/tools/install_python.py" "$version" "$prefix/python"
+    python="$prefix/python/bin/python"
+fi
+"$uv" venv --quiet --allow-existing --no-project --python "$python" "$prefix"
+"$uv" pip install --python "$prefix/bin/python" --constraints "$root/requirements.lock" "$@"

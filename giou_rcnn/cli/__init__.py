@@ -22,7 +22,8 @@ COMMANDS = {
     "compare": "tell whether sets of detections differ by more than chance",
     "study": "train with several losses and seeds, and report which wins",
     "predict": "detect objects in images with a trained model",
-    "export": "save a trained model as ONNX or TorchScript",
+    "export": "save a trained model as ONNX",
+    "install-detectron2": "add Detectron2, which is not on PyPI, to this environment",
 }
 
 
@@ -51,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         choices.add_parser(name, help=summary, add_help=False)
     name = overview.parse_args(arguments[:1]).command
 
-    command = importlib.import_module(f"giou_rcnn.cli.{name}")
+    command = importlib.import_module(f"giou_rcnn.cli.{name.replace('-', '_')}")
     parser = argparse.ArgumentParser(
         prog=f"giou-rcnn {name}",
         description=command.__doc__,
