@@ -1,4 +1,4 @@
-"""A trained model as one ONNX or TorchScript file, checked against the live model."""
+"""A trained model as one ONNX file, checked against the live model."""
 
 from giou_rcnn.export.exporter import Exporter
 

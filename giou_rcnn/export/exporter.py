@@ -17,8 +17,8 @@ from giou_rcnn.data.images import ImageSource, read_image
 from giou_rcnn.engine.predictor import Predictor
 from giou_rcnn.errors import UserError
 from giou_rcnn.export.check import Agreement, check, probe_image, revealing_min_score
-from giou_rcnn.export.formats import FORMATS, as_tensors
 from giou_rcnn.export.graph import Detector
+from giou_rcnn.export.onnx_file import as_tensors, load, serialise
 from giou_rcnn.files import atomic_write
 
 # The accelerated modules choose their code by shape and device, which a trace would fix.
@@ -33,6 +33,23 @@ _UNTRACEABLE = {
 _TRACED_SHAPE = (1.1, 1.3)
 _CHECKED_SHAPES = ((0.71, 0.53), (2.3, 2.3), (0.9, 2.9))
 _UNIT_WITHOUT_RESIZING = 256
+
+# Whoever finds such a file will hand it to torch.
+_TORCH_SUFFIXES = (".pt", ".pth", ".ts", ".jit", ".torchscript")
+_ONLY_ONNX = (
+    "ONNX is the only format, since torch has dropped TorchScript: export to a file such as model.onnx."
+)
+
+
+def check_output(output: str | Path, format_name: str | None) -> None:
+    """Without a `format_name`, the file's name has to ask for ONNX."""
+    suffix = Path(output).suffix.lower()
+    if format_name not in ("onnx", None):
+        raise UserError(f"There is no format {format_name!r}. {_ONLY_ONNX}")
+    if os.path.lexists(output):
+        raise UserError(f"{output} exists. Choose another --output, or delete it.")
+    if suffix in _TORCH_SUFFIXES or (format_name is None and suffix != ".onnx"):
+        raise UserError(f"{output} is not named as an ONNX file. {_ONLY_ONNX}")
 
 
 class Exporter:
@@ -51,11 +68,7 @@ class Exporter:
     def write(
         self, output: str | Path, format_name: str = "onnx", check_images: Sequence[ImageSource] = ()
     ) -> Agreement:
-        if format_name not in FORMATS:
-            raise UserError(f"There is no format {format_name!r}; choose {' or '.join(FORMATS)}")
-        if os.path.lexists(output):
-            raise UserError(f"{output} exists. Choose another --output, or delete it.")
-        serialise, load = FORMATS[format_name]
+        check_output(output, format_name)
         unit = self.live.cfg.INPUT.MIN_SIZE_TEST or _UNIT_WITHOUT_RESIZING
         traced, *checked = (
             probe_image(round(unit * height), round(unit * width))
@@ -67,10 +80,10 @@ class Exporter:
 
         # The tracer warns of every branch in Detectron2. The check shows whether any of them matters.
         with atomic_write(Path(output)) as stream, torch.no_grad(), warnings.catch_warnings(action="ignore"):
-            with _refusing(f"This model does not trace to {format_name}"):
+            with _refusing("This model does not trace to ONNX"):
                 example = as_tensors(traced, revealing_min_score(self.live, traced))
                 content = serialise(detector, example, metadata)
-            with _refusing(f"The {format_name} model fails its check against the live one"):
+            with _refusing("The ONNX model fails its check against the live one"):
                 agreement = check(load(content), self.live, checked)
             stream.write(content)
         return agreement

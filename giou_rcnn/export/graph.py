@@ -1,6 +1,5 @@
 """The whole path from an image's pixels to its detections, as one module that traces."""
 
-import functools
 import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,8 +32,6 @@ def _mended_for_tracing() -> Iterator[None]:
     with (
         mock.patch.object(fast_rcnn, "len", traced_len, create=True),
         mock.patch.object(mask_head, "len", traced_len, create=True),
-        # Without `indexing`, a TorchScript file warns whoever runs it.
-        mock.patch.object(torch, "meshgrid", functools.partial(torch.meshgrid, indexing="ij")),
     ):
         yield
 

@@ -13,12 +13,10 @@ from tiny import MASK, ROOT
 from giou_rcnn import Predictor
 from giou_rcnn.cli import main
 from giou_rcnn.errors import UserError
-from giou_rcnn.export import Exporter, formats
+from giou_rcnn.export import Exporter, onnx_file
 from giou_rcnn.export.check import Disagreement, check, probe_image
 from giou_rcnn.export.graph import Detector, keeping_scores_above
 from giou_rcnn.export.resize import resize_shortest_edge
-
-FILES = {"onnx": "model.onnx", "torchscript": "model.pt"}
 
 
 @pytest.fixture(scope="module")
@@ -26,25 +24,25 @@ def exporter(mask_run):
     return Exporter(mask_run)
 
 
-@pytest.fixture(scope="module", params=FILES)
-def exported(request, mask_run, tmp_path_factory):
-    """The format, the file, and the finished command, whose output a fresh process shows in full."""
-    path = tmp_path_factory.mktemp("exported") / FILES[request.param]
-    command = ["-m", "giou_rcnn", "export", mask_run, "--format", request.param, "--output", path]
-    return request.param, path, subprocess.run([sys.executable, *command], capture_output=True, text=True)
+@pytest.fixture(scope="module")
+def exported(mask_run, tmp_path_factory):
+    """The file, and the finished command, whose output a fresh process shows in full."""
+    path = tmp_path_factory.mktemp("exported") / "model.onnx"
+    command = ["-m", "giou_rcnn", "export", mask_run, "--format", "onnx", "--output", path]
+    return path, subprocess.run([sys.executable, *command], capture_output=True, text=True)
 
 
 def test_a_healthy_export_says_three_lines_and_no_warning(exported):
-    _, _, command = exported
+    _, command = exported
     assert (command.returncode, command.stderr) == (0, "")
     assert [line.split()[0] for line in command.stdout.splitlines()] == ["Model:", "Checked", "Wrote"]
 
 
 def test_the_documented_example_runs_without_this_project_or_detectron2(exported, exporter):
-    name, path, _ = exported
+    path, _ = exported
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/predict-and-export.md").read_text(), re.DOTALL)
     (example,) = [block for block in blocks if f'"{path.name}"' in block]
-    absent = ["giou_rcnn", "detectron2", "fvcore"] + ["torch", "onnx"] * (name == "onnx")
+    absent = ["giou_rcnn", "detectron2", "fvcore", "torch", "onnx"]
     code = f"import sys; sys.modules.update(dict.fromkeys({absent}))\n{example}"
     Image.fromarray(probe_image(301, 203)).save(path.with_name("photo.jpg"))
     done = subprocess.run([sys.executable, "-c", code], cwd=path.parent, capture_output=True, text=True)
@@ -58,19 +56,17 @@ def test_the_documented_example_runs_without_this_project_or_detectron2(exported
 
 
 def test_the_file_takes_any_size(exported, exporter):
-    name, path, _ = exported
-    run = formats.FORMATS[name].load(path.read_bytes())
+    path, _ = exported
+    run = onnx_file.load(path.read_bytes())
     sizes = [(3, 5), (64, 64), (700, 45), (20, 400), (640, 900)]
     assert check(run, exporter.live, [probe_image(*size) for size in sizes]).matched > 50
     for height, width in [(1, 1), (1, 500)]:
         shapes = [output.shape for output in run(probe_image(height, width), 1.0)]
         assert shapes == [(0, 4), (0,), (0,), (0, height, width)]
-    if name == "onnx":
-        onnx.checker.check_model(path)
+    onnx.checker.check_model(path)
 
 
-@pytest.mark.parametrize("name", FILES)
-def test_the_exported_resize_gives_pillows_bytes(name):
+def test_the_exported_resize_gives_pillows_bytes():
     from detectron2.data import transforms
 
     class Resize(torch.nn.Module):
@@ -81,12 +77,13 @@ def test_the_exported_resize_gives_pillows_bytes(name):
             resized = resize_shortest_edge(image, 64, 96)
             return min_score.expand(1, 4), resized.flatten(), torch._shape_as_tensor(resized)
 
-    serialise, load = formats.FORMATS[name]
     with pytest.warns():
-        run = load(serialise(Resize(), formats.as_tensors(probe_image(70, 80), 0), {}))
+        run = onnx_file.load(onnx_file.serialise(Resize(), onnx_file.as_tensors(probe_image(70, 80), 0), {}))
     random = np.random.default_rng(0)
     halves = [(128, side) for side in range(129, 192, 2)] + [(side, 192) for side in range(3, 128, 2)]
-    for size in [(1, 1), (64, 96), (1500, 2000), *halves, *random.integers(5, 400, (150, 2))]:
+    # Pillow's order of passes turns at 192 x 96, whose height shrinks just twice as much as its width.
+    tall = [(3000, 20), (192, 95), (192, 96), (192, 97), (193, 96)]
+    for size in [(1, 1), (64, 96), (1500, 2000), *tall, *halves, *random.integers(5, 400, (150, 2))]:
         image = random.integers(0, 256, (*size, 3), np.uint8)
         expected = transforms.ResizeShortestEdge(64, 96).get_transform(image).apply_image(image)
         _, pixels, shape = run(image, 0)
@@ -94,16 +91,16 @@ def test_the_exported_resize_gives_pillows_bytes(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "settings"),
+    "settings",
     [
-        ("onnx", {"INPUT.FORMAT": "BGR", "MODEL.ROI_BOX_HEAD.POOLER_SAMPLING_RATIO": 0}),
-        ("torchscript", {"INPUT.MIN_SIZE_TEST": 0, "MODEL.ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG": True}),
+        {"INPUT.FORMAT": "BGR", "MODEL.ROI_BOX_HEAD.POOLER_SAMPLING_RATIO": 0},
+        {"INPUT.MIN_SIZE_TEST": 0, "MODEL.ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG": True},
     ],
 )
-def test_faster_rcnn_exports_with_other_settings(save_model, tmp_path, name, settings):
-    agreement = Exporter(save_model(**settings)).write(tmp_path / "model", name, [probe_image(33, 44)])
+def test_faster_rcnn_exports_with_other_settings(save_model, tmp_path, settings):
+    agreement = Exporter(save_model(**settings)).write(tmp_path / "model", "onnx", [probe_image(33, 44)])
     assert agreement.images == 4 and agreement.matched > 40
-    assert len(formats.FORMATS[name].load((tmp_path / "model").read_bytes())(probe_image(9, 9), 0.5)) == 3
+    assert len(onnx_file.load((tmp_path / "model").read_bytes())(probe_image(9, 9), 0.5)) == 3
 
 
 def test_a_mask_head_with_group_norm_survives_no_detections(save_model, tmp_path):
@@ -168,7 +165,7 @@ def test_the_check_compares_detections_even_if_the_model_sees_only_background(ma
 
 
 def test_the_wrong_roi_align_fails_the_check_and_leaves_no_file(faster_run, tmp_path, monkeypatch):
-    monkeypatch.setattr(formats, "OPSET", 15)
+    monkeypatch.setattr(onnx_file, "OPSET", 15)
     with pytest.raises(UserError, match=r"fails its check .* of which \d+ match"):
         Exporter(faster_run).write(tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())
@@ -178,7 +175,7 @@ def test_a_model_that_does_not_trace_is_refused(exporter, tmp_path, monkeypatch)
     monkeypatch.setattr(
         Detector, "forward", lambda self, image, min_score: torch.linalg.eigvals(image[:3, 0] * 1.0)
     )
-    with pytest.raises(UserError, match=r"does not trace to onnx.*linalg_eig"):
+    with pytest.raises(UserError, match=r"does not trace to ONNX.*linalg_eig"):
         exporter.write(tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())
 
@@ -200,8 +197,26 @@ def test_deformable_convolution_is_refused(save_model):
         Exporter(save_model(**{"MODEL.RESNETS.DEFORM_ON_PER_STAGE": [False, False, False, True]}))
 
 
+@pytest.mark.parametrize(
+    "flags",
+    ["--format torchscript --output a.onnx", "--output a.pt", "--output a", "--format onnx --output a.PT"],
+)
+def test_what_used_to_ask_for_torchscript_is_refused(faster_run, tmp_path, monkeypatch, capsys, flags):
+    monkeypatch.chdir(tmp_path)
+    assert main(["export", str(faster_run), *flags.split()]) == 1
+    assert "dropped TorchScript" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("file", "name"), [("a.onnx", "torchscript"), ("a.pt", "onnx")])
+def test_the_library_refuses_torchscript_too(exporter, tmp_path, file, name):
+    with pytest.raises(UserError, match="dropped TorchScript"):
+        exporter.write(tmp_path / file, name)
+    assert not list(tmp_path.iterdir())
+
+
 def test_an_existing_file_is_kept(exporter, tmp_path):
-    (path := tmp_path / "model_final.pth").write_text("precious")
+    (path := tmp_path / "model.onnx").write_text("precious")
     with pytest.raises(UserError, match="exists"):
-        exporter.write(path, "torchscript")
+        exporter.write(path)
     assert path.read_text() == "precious"

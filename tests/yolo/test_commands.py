@@ -57,9 +57,8 @@ def test_letterboxing_is_undone_in_either_direction(overfitted, shapes):
         np.testing.assert_allclose(cut, (whole - shift).clip(0, 64 - 2 * np.array(shift)), atol=0.5)
 
 
-@pytest.mark.parametrize("name", ["model.onnx", "model.pt"])
-def test_export_passes_its_check(overfitted, tmp_path, name, capsys):
-    assert main(["export", str(overfitted), "--output", str(tmp_path / name)]) == 0
+def test_export_passes_its_check(overfitted, tmp_path, capsys):
+    assert main(["export", str(overfitted), "--output", str(tmp_path / "model.onnx")]) == 0
     assert "detections match" in capsys.readouterr().out
 
 

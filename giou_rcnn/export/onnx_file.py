@@ -1,8 +1,8 @@
-"""How each format is written, and how it is run once written."""
+"""How the ONNX file is written, and how it is run once written."""
 
 import io
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx
@@ -20,16 +20,11 @@ Runner = Callable[[NDArray[np.uint8], float], list[NDArray[Any]]]
 Example = tuple[Tensor, Tensor]
 
 
-class Format(NamedTuple):
-    serialise: Callable[[Detector, Example, dict[str, str]], bytes]
-    load: Callable[[bytes], Runner]
-
-
 def as_tensors(image: NDArray[np.uint8], min_score: float) -> Example:
     return torch.from_numpy(image), torch.tensor(min_score, dtype=torch.float32)
 
 
-def _serialise_onnx(detector: Detector, example: Example, metadata: dict[str, str]) -> bytes:
+def serialise(detector: Detector, example: Example, metadata: dict[str, str]) -> bytes:
     outputs: dict[str, list[str | int]] = {"boxes": ["N", 4], "scores": ["N"], "classes": ["N"]}
     if detector.with_masks:
         outputs["masks"] = ["N", "height", "width"]
@@ -53,27 +48,10 @@ def _serialise_onnx(detector: Detector, example: Example, metadata: dict[str, st
     return model.SerializeToString()
 
 
-def _load_onnx(content: bytes) -> Runner:
+def load(content: bytes) -> Runner:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()  # by default it ignores a container's CPU limit
     session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
     return lambda image, min_score: session.run(
         None, {"image": image, "min_score": np.array(min_score, np.float32)}
     )
-
-
-def _serialise_torchscript(detector: Detector, example: Example, metadata: dict[str, str]) -> bytes:
-    stream = io.BytesIO()
-    torch.jit.save(torch.jit.trace(detector, example, check_trace=False), stream, _extra_files=metadata)
-    return stream.getvalue()
-
-
-def _load_torchscript(content: bytes) -> Runner:
-    module = torch.jit.load(io.BytesIO(content))
-    return lambda image, min_score: [output.numpy() for output in module(*as_tensors(image, min_score))]
-
-
-FORMATS = {
-    "onnx": Format(_serialise_onnx, _load_onnx),
-    "torchscript": Format(_serialise_torchscript, _load_torchscript),
-}
