@@ -4,12 +4,12 @@ The compiled part stays out: that is what ties a build to one Python, one torch 
 """
 
 import asyncio
-import importlib.util
 import shutil
 import subprocess
 import sys
 import sysconfig
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 
 import rattler
@@ -41,7 +41,7 @@ def install() -> str:
     """Return what was done. A Detectron2 that someone else installed is left as it is."""
     site = Path(sysconfig.get_path("purelib"))
     installer = site / _METADATA / "INSTALLER"
-    present = importlib.util.find_spec(_PACKAGE)
+    present = find_spec(_PACKAGE)
     if present and present.origin and not (installer.is_file() and installer.read_text() == _INSTALLER):
         return f"This environment has its own Detectron2, which is kept: {Path(present.origin).parent}"
     # Beside its destination, so that the finished package arrives by one rename.
@@ -73,5 +73,6 @@ def _write_metadata(staged: Path) -> None:
     (metadata / "METADATA").write_text("Metadata-Version: 2.4\nName: detectron2\nVersion: 0.6\n")
     (metadata / "WHEEL").write_text("Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
     (metadata / "INSTALLER").write_text(_INSTALLER)
+    (metadata / "RECORD").touch()  # it lists itself
     files = (path for name in (_PACKAGE, _METADATA) for path in (staged / name).rglob("*") if path.is_file())
     (metadata / "RECORD").write_text("".join(f"{path.relative_to(staged)},,\n" for path in sorted(files)))

@@ -14,7 +14,7 @@ class Mend(NamedTuple):
     file: str
     old: str
     new: str
-    count: int = 1
+    times: int = 1
 
 
 _IMPORT_FVCORE = """\
@@ -38,7 +38,7 @@ MENDS = (
         "from .utils.env import setup_environment\n",
         _IMPORT_FVCORE,
     ),
-    Mend("torch has no jit.script", "modeling/box_regression.py", "@torch.jit.script\n", "", count=2),
+    Mend("torch has no jit.script", "modeling/box_regression.py", "@torch.jit.script\n", "", times=2),
     Mend("setuptools has no pkg_resources", "model_zoo/model_zoo.py", "import pkg_resources\n", ""),
     Mend(
         "setuptools has no pkg_resources",
@@ -51,7 +51,7 @@ MENDS = (
         "evaluation/coco_evaluation.py",
         "use_fast_impl=True,",
         "use_fast_impl=False,",
-        count=2,
+        times=2,
     ),
 )
 
@@ -78,12 +78,12 @@ def __getattr__(name):
 
 def mend(package: Path) -> None:
     """Edit the `detectron2` folder. A file that is not as a mend expects stops the installation."""
-    for reason, file, old, new, count in MENDS:
+    for reason, file, old, new, times in MENDS:
         text = (package / file).read_text("utf-8")
-        if text.count(old) != count:
+        if text.count(old) != times:
             raise UserError(
                 f"Cannot mend detectron2/{file} ({reason}): it holds {old!r} {text.count(old)} times, "
-                f"not {count}."
+                f"not {times}."
             )
         (package / file).write_text(text.replace(old, new), "utf-8")
     (package / "_C.py").write_text(ABSENT_EXTENSION, "utf-8")
