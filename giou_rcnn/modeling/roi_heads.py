@@ -10,6 +10,7 @@ from detectron2.modeling.roi_heads import FastRCNNOutputLayers, Res5ROIHeads, St
 from detectron2.modeling.roi_heads.cascade_rcnn import CascadeROIHeads
 
 from giou_rcnn import hub
+from giou_rcnn.compat import refuse_missing_extension
 from giou_rcnn.errors import UserError
 from giou_rcnn.modeling.box_predictor import GIoUOutputLayers
 
@@ -22,6 +23,7 @@ def _refuse_unfit(cfg: CfgNode) -> None:
     )
     if any("Rotated" in name or name == "RRPN" for name in parts):
         raise UserError("The GIoU heads regress upright boxes; rotated boxes are not supported")
+    refuse_missing_extension(cfg, training=False)  # a head cannot tell whether it will be trained
     if unmet := hub.unmet_settings(cfg):
         raise UserError(f"{cfg.MODEL.WEIGHTS} needs {unmet}. Call cfg.freeze() first, which sets them.")
 
