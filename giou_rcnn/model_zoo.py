@@ -30,7 +30,13 @@ def find_config(name: str) -> Path:
 
 def install() -> None:
     """The zoo has no registry, but its functions call each other through their module."""
-    from detectron2 import model_zoo
+    try:
+        from detectron2 import model_zoo
+    except ModuleNotFoundError as error:
+        # A user's own Detectron2 beside setuptools 82 or later. Our commands do without the zoo.
+        if error.name == "pkg_resources":
+            return
+        raise
 
     stock_file, stock_config, stock_get = model_zoo.get_config_file, model_zoo.get_config, model_zoo.get
     if hasattr(stock_file, "__wrapped__"):

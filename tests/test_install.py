@@ -51,6 +51,25 @@ def test_without_detectron2_the_error_says_how_to_get_it():
     assert "Traceback" not in result.stderr
 
 
+def test_a_zoo_that_lacks_pkg_resources_does_not_stop_our_commands(train):
+    """As a user's own Detectron2 does beside today's setuptools."""
+    code = f"""
+import sys
+
+class WithoutPkgResources:
+    def find_spec(name, path, target):
+        if name == "detectron2.model_zoo":
+            raise ModuleNotFoundError(name="pkg_resources")
+
+sys.meta_path.insert(0, WithoutPkgResources)
+from giou_rcnn.cli import main
+sys.exit(main({["train", *train.arguments()]}))
+"""
+    result = python(code)
+    assert result.returncode == 0, result.stderr
+    assert (train.output / "results.json").exists()
+
+
 def test_the_wheel_brings_its_configs(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True
