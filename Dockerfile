@@ -1,42 +1,43 @@
-# For GPU jobs. The CUDA libraries come from conda-forge, so any Debian or Ubuntu base serves.
-#   docker build -t giou-rcnn .
-#   docker build -t giou-rcnn:cpu --build-arg VARIANT=cpu .
+# One image for GPUs and CPUs: `docker build -t giou-rcnn .`
+# CUDA's libraries come with torch, so any Debian or Ubuntu base serves.
 ARG BASE_IMAGE=debian:bookworm-slim
 FROM ${BASE_IMAGE}
 
-ARG VARIANT=cuda
-ARG CUDA_VERSION=12.9
-
+# Triton compiles its launchers with gcc as it runs, and torch.compile builds CPU kernels with g++.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends ca-certificates python3-venv \
+    && apt-get install --yes --no-install-recommends ca-certificates g++ gcc libc6-dev python3-venv \
     && rm -rf /var/lib/apt/lists/*
 
 WORKDIR /opt/giou_rcnn
-COPY environment.yml ./
-COPY tools/create_env.sh tools/install_with_rattler.py tools/
-# A build sees no GPU driver, so the solver is told which CUDA to expect.
-RUN case "$VARIANT" in cuda) cuda="$CUDA_VERSION" ;; cpu) cuda="" ;; \
-        *) echo "VARIANT must be cuda or cpu" >&2; exit 1 ;; esac \
-    && CONDA_OVERRIDE_CUDA="$cuda" tools/create_env.sh /opt/conda \
+COPY .python-version pyproject.toml requirements.lock ./
+COPY tools/create_env.sh tools/install_python.py tools/
+# Bytecode is compiled here, since the user who runs the image cannot write it.
+RUN tools/create_env.sh /opt/venv --compile-bytecode --requirements pyproject.toml pip \
     && rm -rf /root/.cache
-ENV PATH=/opt/conda/bin:$PATH
-RUN [ "$VARIANT" = cpu ] || python -c "import sys, torch; from detectron2 import _C; \
-sys.exit(0 if torch.version.cuda and _C.has_cuda() else 'The CUDA build got a CPU-only torch or Detectron2')"
+ENV PATH=/opt/venv/bin:$PATH
 
-COPY pyproject.toml README.md ./
+COPY README.md ./
 COPY configs configs
 COPY giou_rcnn giou_rcnn
-RUN pip install --no-cache-dir --no-deps --no-build-isolation .
+RUN pip install --no-deps --build-constraint requirements.lock . \
+    && giou-rcnn install-detectron2 \
+    && python -m compileall -q /opt/venv/lib/python*/site-packages/detectron2 \
+    && rm -rf /root/.cache
 
 # The mount points. Open to all, so that `docker run --user` works with any id.
 RUN useradd --create-home --uid 1000 trainer \
     && install -d -m 1777 /data /output /cache
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+# With GIOU_RCNN_EXPECT_GPU, a forgotten `--gpus` is refused instead of training on the CPU for days.
+ENV GIOU_RCNN_EXPECT_GPU=1 \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     DETECTRON2_DATASETS=/data \
+    XDG_CACHE_HOME=/cache \
     HF_HOME=/cache/huggingface \
     FVCORE_CACHE=/cache/detectron2 \
     NUMBA_CACHE_DIR=/cache/numba \
     MPLCONFIGDIR=/cache/matplotlib \
+    TRITON_CACHE_DIR=/cache/triton \
+    TORCHINDUCTOR_CACHE_DIR=/cache/inductor \
     USER=trainer
 USER trainer
 # The default OUTPUT_DIR, ./output, is then the mount.
