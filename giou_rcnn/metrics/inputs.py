@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,7 +34,7 @@ class GroundTruth:
     labelled: bool = True
 
 
-Truth: TypeAlias = "Dataset | GroundTruth"
+type Truth = Dataset | GroundTruth
 
 
 @dataclass(frozen=True)
