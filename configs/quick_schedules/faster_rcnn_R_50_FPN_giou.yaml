@@ -15,6 +15,11 @@ DATALOADER:
 SOLVER:
   IMS_PER_BATCH: 2
   BASE_LR: 0.01
+  # That is four times the linear rule's rate, and diverges on ordinary photos unless it is clipped.
+  CLIP_GRADIENTS:
+    ENABLED: true
+    CLIP_TYPE: norm
+    CLIP_VALUE: 1.0
   WARMUP_ITERS: 37
   STEPS: [338, 414]
   MAX_ITER: 450
