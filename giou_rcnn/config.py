@@ -22,6 +22,8 @@ def add_giou_config(cfg: CfgNode) -> None:
     cfg.MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_WEIGHT = None  # the loss's own
     cfg.GIOU = CfgNode()
     cfg.GIOU.ACCELERATE = True
+    cfg.GIOU.CUDA_GRAPHS = True
+    cfg.GIOU.COMPILE = False  # train the backbone and FPN through torch.compile
     cfg.GIOU.PRECISION = "auto"  # or fp32, bf16, fp16
     cfg.GIOU.ACCUMULATION_STEPS = 1  # passes that each process splits its share of a batch into
     cfg.GIOU.IMAGES = ""  # where the training images are, if not in a usual place
@@ -122,15 +124,19 @@ def parse_overrides(words: Sequence[Any]) -> dict[str, Any]:
 
 def read_config(name: str) -> CfgNode:
     """A YAML file or a `GIoU/` zoo name, over the defaults, on the best device present."""
+    return _from_settings(read_settings(name))
+
+
+def read_settings(name: str) -> dict[str, Any]:
+    """What a config file and its bases state."""
     register()  # before iopath first opens a file
     path = find_config(name)
     if path.suffix == ".py":
         raise UserError(f"{path} is a LazyConfig, which needs Detectron2's lazyconfig_train_net.py")
     try:
-        settings = flatten(CfgNode.load_yaml_with_base(str(path), allow_unsafe=False))
+        return flatten(CfgNode.load_yaml_with_base(str(path), allow_unsafe=False))
     except (yaml.YAMLError, TypeError, AttributeError, UnicodeError) as error:
         raise UserError(f"{path} is not a YAML config: {' '.join(str(error).split())}") from error
-    return _from_settings(settings)
 
 
 def config_from_dump(text: str) -> CfgNode:
@@ -141,11 +147,15 @@ def config_from_dump(text: str) -> CfgNode:
     )
 
 
+def names_device(settings: Mapping[str, Any]) -> bool:
+    """A stored config has the device that it last ran on, which says nothing of this machine."""
+    return "MODEL.DEVICE" in settings and "GIOU.CLASS_NAMES" not in settings
+
+
 def _from_settings(settings: Mapping[str, Any]) -> CfgNode:
     cfg = default_config()
     apply_settings(cfg, settings)
-    # A stored config names the device that it last ran on, which says nothing of this machine.
-    if "GIOU.CLASS_NAMES" in settings or "MODEL.DEVICE" not in settings:
+    if not names_device(settings):
         cfg.MODEL.DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
     return cfg
 

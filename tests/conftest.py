@@ -1,4 +1,5 @@
 import os
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -39,3 +40,25 @@ def train(shapes, backbone, tmp_path):
     from tiny import Launcher
 
     return Launcher(shapes, backbone, tmp_path / "run")
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    """Builds the tests' models on the GPU, or on a pretend one. `pytest -k cuda` runs these tests."""
+    import tiny
+    import torch
+    from pretend_cuda import pretend_cuda
+    from speed import tiny_models
+
+    monkeypatch.setitem(tiny.NARROW, "MODEL.DEVICE", "cuda")
+    monkeypatch.setitem(tiny.NARROW_YOLO, "MODEL.DEVICE", "cuda")
+    monkeypatch.setitem(tiny_models.NARROW, "DEVICE", "cuda")
+    # TF32 would round fp32 convolutions beyond the tests' tolerances.
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    with nullcontext() if torch.cuda.is_available() else pretend_cuda():
+        yield "cuda"
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    return request.getfixturevalue("cuda") if request.param == "cuda" else "cpu"

@@ -103,7 +103,7 @@ class Launcher:
 
 
 def weights_of(path):
-    return torch.load(path, weights_only=True)["model"]
+    return torch.load(path, "cpu", weights_only=True)["model"]
 
 
 def assert_same_weights(first, second, atol=0.0):

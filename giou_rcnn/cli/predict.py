@@ -49,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     register()
+    from giou_rcnn.engine.devices import tune_own_process
     from giou_rcnn.engine.prediction_folder import DETECTIONS, DRAWINGS, check_output_folder, find_images
     from giou_rcnn.engine.prediction_job import predict_files
     from giou_rcnn.engine.predictor import Predictor
@@ -56,6 +57,7 @@ def run(args: argparse.Namespace) -> None:
     check_output_folder(args.output)
     files = find_images(args.images)
     predictor = Predictor(args.run, args.min_score, args.overrides)
+    tune_own_process(predictor.cfg)
     print(f"Model: {predictor}", flush=True)
     outcome = predict_files(predictor, files, args.output, batch_size=args.batch_size, draw=not args.no_draw)
     print(

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--eval-only", action="store_true", help="score OUTPUT_DIR's weights, or MODEL.WEIGHTS"
     )
-    parser.add_argument("--num-gpus", type=int, default=1, metavar="N", help="processes on each machine")
+    parser.add_argument("--num-gpus", type=int, metavar="N", help="GPUs on each machine, a process for each")
     parser.add_argument("--num-machines", type=int, default=1, metavar="N")
     parser.add_argument("--machine-rank", type=int, default=0, metavar="N", help="this machine's, from 0")
     parser.add_argument("--dist-url", default="auto", metavar="URL", help="tcp://HOST:PORT of machine 0")
@@ -58,8 +58,9 @@ def run(args: argparse.Namespace) -> None:
     from giou_rcnn.engine.processes import Cluster, launch
 
     job = Job(args.config_file, overrides_of(args), args.resume, args.eval_only)
+    processes = 1 if args.num_gpus is None else args.num_gpus
     launch(
         job,
-        job.config().MODEL.DEVICE,
-        Cluster(args.num_gpus, args.num_machines, args.machine_rank, args.dist_url),
+        job.device(args.num_gpus),
+        Cluster(processes, args.num_machines, args.machine_rank, args.dist_url),
     )

@@ -88,9 +88,10 @@ class TrainingBatches:
 
     def _members(self, iteration: int) -> list[list[int]]:
         epoch, position = divmod(iteration, self._epoch_batches)
-        if epoch != self._latest_epoch[0]:
-            self._latest_epoch = epoch, self._draw_epoch(epoch)
-        return self._images[self._latest_epoch[1][position]].tolist()
+        latest = self._latest_epoch  # read once, since the loader's thread may replace it
+        if epoch != latest[0]:
+            latest = self._latest_epoch = epoch, self._draw_epoch(epoch)
+        return self._images[latest[1][position]].tolist()
 
     def files(self, iteration: int) -> list[str]:
         """The images of the whole batch."""

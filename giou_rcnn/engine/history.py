@@ -18,6 +18,12 @@ from giou_rcnn.files import atomic_write
 logger = logging.getLogger(__name__)
 
 
+def _mean(values: list[Any]) -> float:
+    tensors = [value.reshape(()) for value in values if torch.is_tensor(value)]
+    numbers = [value for value in values if not torch.is_tensor(value)]
+    return float(sum(numbers + (torch.stack(tensors).tolist() if tensors else [])) / len(values))
+
+
 class MeanStorage(EventStorage):
     """Keeps what the model logs on its device until it is asked for: stock's stalls a GPU for each number."""
 
@@ -31,7 +37,7 @@ class MeanStorage(EventStorage):
         self._values[self._current_prefix + name].append(value.detach() if torch.is_tensor(value) else value)
 
     def take_means(self) -> dict[str, float]:
-        means = {name: float(sum(values) / len(values)) for name, values in self._values.items()}
+        means = {name: _mean(values) for name, values in self._values.items()}
         self._values.clear()
         return means
 

@@ -14,13 +14,22 @@ from detectron2.engine import DefaultTrainer
 from detectron2.utils import comm
 from detectron2.utils.env import seed_all_rng
 
-from giou_rcnn import speed
-from giou_rcnn.config import apply_settings, default_config, flatten, read_config, settle
+from giou_rcnn.compat import refuse_missing_extension
+from giou_rcnn.config import (
+    apply_settings,
+    default_config,
+    flatten,
+    names_device,
+    read_config,
+    read_settings,
+    settle,
+)
 from giou_rcnn.engine import settings
 from giou_rcnn.engine.batches import TrainingBatches
 from giou_rcnn.engine.catalog import is_registered
 from giou_rcnn.engine.checkpoint import Checkpoint
 from giou_rcnn.engine.console import JobLog, job_log
+from giou_rcnn.engine.devices import refuse_missing_gpu, tune_own_process
 from giou_rcnn.engine.job_data import JobData, fit_config, read_job_data
 from giou_rcnn.engine.precision import compute_dtype, inference_dtype
 from giou_rcnn.engine.processes import on_main
@@ -62,6 +71,14 @@ class Job:
         settings.check_settings(cfg, self.overrides)
         return cfg
 
+    def device(self, num_gpus: int | None) -> str:
+        """Where the job will run. `num_gpus` is what the command asks for, if it does."""
+        device = self.config().MODEL.DEVICE
+        in_file = self.config_file and names_device(read_settings(self.config_file))
+        if device == "cpu" and not in_file and "MODEL.DEVICE" not in self.overrides:
+            refuse_missing_gpu(num_gpus)
+        return device
+
     def _stored_config(self) -> CfgNode:
         output = self.overrides.get("OUTPUT_DIR", default_config().OUTPUT_DIR)
         cfg = None
@@ -85,8 +102,9 @@ class Job:
         with on_stop_signal(stop_now), job_log(comm.is_main_process()) as log, ExitStack() as held:
             cfg = DefaultTrainer.auto_scale_workers(self.config(), comm.get_world_size())
             torch.backends.cudnn.benchmark = cfg.CUDNN_BENCHMARK
-            if cfg.GIOU.ACCELERATE:
-                speed.tune_process()
+            # cuDNN's fastest gradients add in no fixed order, and a resumed run would then differ.
+            torch.backends.cudnn.deterministic = not cfg.CUDNN_BENCHMARK
+            tune_own_process(cfg)
             dtype = inference_dtype(cfg) if self.eval_only else compute_dtype(cfg)
             precision = str(dtype).removeprefix("torch.")
             logger.info("Device: %d x %s, %s", comm.get_world_size(), cfg.MODEL.DEVICE, precision)
@@ -104,6 +122,7 @@ class Job:
     def _train(self, cfg: CfgNode, log: JobLog, held: ExitStack) -> tuple[RunFolder, dict[str, Results]]:
         if not cfg.DATASETS.TRAIN:
             raise UserError("There is nothing to train on: pass --train with a COCO json or a VOC split file")
+        refuse_missing_extension(cfg, training=True)
         folder = RunFolder(cfg.OUTPUT_DIR)
         on_main(lambda: held.enter_context(folder.locked()))
         resumed = on_main(lambda: checkpoint_to_resume(folder, self.resume))
@@ -180,9 +199,13 @@ class Job:
         return checkpoint or read_trained(cfg.MODEL.WEIGHTS)
 
     def _fit(self, cfg: CfgNode, data: JobData, resumed: CfgNode | None = None) -> None:
-        """Raise the detection limit to suit the data, unless the user has chosen one, now or before."""
-        kept = resumed is not None and resumed.TEST.DETECTIONS_PER_IMAGE == cfg.TEST.DETECTIONS_PER_IMAGE
-        fit_config(cfg, data, keep_detection_limit=kept or "TEST.DETECTIONS_PER_IMAGE" in self.overrides)
+        """Suit the config to the data, except where the user has chosen, now or before."""
+        chosen = set(self.overrides)
+        if resumed and resumed.TEST.DETECTIONS_PER_IMAGE == cfg.TEST.DETECTIONS_PER_IMAGE:
+            chosen.add("TEST.DETECTIONS_PER_IMAGE")
+        fit_config(cfg, data, chosen)
+        if resumed and "INPUT.MASK_FORMAT" not in chosen:
+            cfg.INPUT.MASK_FORMAT = resumed.INPUT.MASK_FORMAT
 
 
 def _open(folder: RunFolder, cfg: CfgNode, log: JobLog) -> None:

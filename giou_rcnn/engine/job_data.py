@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,7 +11,7 @@ from detectron2.config import CfgNode
 
 from giou_rcnn.config import apply_settings
 from giou_rcnn.data import Dataset
-from giou_rcnn.data.masks import PackedMasks
+from giou_rcnn.data.masks import POLYGONS, RLE, PackedMasks
 from giou_rcnn.engine.catalog import load_dataset
 from giou_rcnn.engine.samples import usable_objects
 from giou_rcnn.errors import UserError
@@ -99,7 +99,8 @@ def read_job_data(
     )
 
 
-def fit_config(cfg: CfgNode, data: JobData, *, keep_detection_limit: bool) -> None:
+def fit_config(cfg: CfgNode, data: JobData, chosen: Collection[str]) -> None:
+    """Set what follows from the data. A detection limit or mask format whose key is `chosen` stays."""
     names = data.class_names
     cfg.GIOU.CLASS_NAMES = names
     apply_settings(cfg, {family_of(cfg).num_classes: len(names)})
@@ -107,14 +108,18 @@ def fit_config(cfg: CfgNode, data: JobData, *, keep_detection_limit: bool) -> No
 
     datasets = [*data.train, *data.test.values()]
     limit = max(detection_limit(dataset) for dataset in datasets)
-    if limit > max(cfg.TEST.DETECTIONS_PER_IMAGE, STANDARD_DETECTION_LIMIT) and not keep_detection_limit:
+    crowded = limit > max(cfg.TEST.DETECTIONS_PER_IMAGE, STANDARD_DETECTION_LIMIT)
+    if crowded and "TEST.DETECTIONS_PER_IMAGE" not in chosen:
         cfg.TEST.DETECTIONS_PER_IMAGE = limit
         for key in ("PRE_NMS_TOPK_TEST", "POST_NMS_TOPK_TEST") if family_of(cfg) is RCNN else ():
             cfg.MODEL.RPN[key] = max(cfg.MODEL.RPN[key], 3 * limit)  # several proposals land on each object
         logger.info("The images are crowded, so the model may make %d detections in each", limit)
 
     if cfg.MODEL.MASK_ON:
-        cfg.INPUT.MASK_FORMAT = "bitmask" if any(d.mask_format == "bitmask" for d in datasets) else "polygon"
+        # Under "polygon", only an image that has an RLE mask gets bitmasks, which are far larger.
+        kinds = {kind for d in data.train or datasets for kind in np.unique(d.mask_kinds[d.trainable])}
+        if "INPUT.MASK_FORMAT" not in chosen:
+            cfg.INPUT.MASK_FORMAT = "bitmask" if RLE in kinds and POLYGONS not in kinds else "polygon"
         for dataset in data.train:
             if dataset.masks is None:
                 raise UserError(

@@ -12,12 +12,13 @@ from giou_rcnn.speed.precision import autocast, resolve_precision
 
 def compute_dtype(cfg: CfgNode) -> torch.dtype:
     dtype = resolve_precision(cfg.GIOU.PRECISION, torch.device(cfg.MODEL.DEVICE), cfg.SOLVER.AMP.ENABLED)
-    if dtype != torch.bfloat16 or cfg.GIOU.ACCELERATE:
+    if cfg.GIOU.ACCELERATE:
         return dtype
     # Stock's RoIAlign casts boxes to the features' type, and bf16 rounds a coordinate of 1029 to 1032.
     if cfg.GIOU.PRECISION == "bf16":
         raise UserError("GIOU.PRECISION bf16 needs GIOU.ACCELERATE True, which keeps box geometry in fp32")
-    return torch.float32
+    asked_for_fp16 = cfg.GIOU.PRECISION == "fp16" or cfg.SOLVER.AMP.ENABLED
+    return dtype if dtype == torch.float16 and asked_for_fp16 else torch.float32
 
 
 def inference_dtype(cfg: CfgNode) -> torch.dtype:

@@ -68,8 +68,6 @@ class Predictor:
         named = parse_overrides(overrides)
         apply_settings(self.cfg, {family_of(self.cfg).min_score: min_score} | named)
         check_settings(self.cfg, named)
-        if self.cfg.GIOU.ACCELERATE:
-            speed.tune_process()
         self.min_score: float = flatten(self.cfg)[family_of(self.cfg).min_score]
         self.class_names: list[str] = self.cfg.GIOU.CLASS_NAMES
         self.model: GeneralizedRCNN | YOLOv3 = make_model(self.cfg, checkpoint).eval()

@@ -1,13 +1,15 @@
 """Run a job on several processes, started here from the stock flags or by torchrun."""
 
+import functools
 import logging
 import os
 import socket
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from multiprocessing.queues import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,7 +19,9 @@ from detectron2.utils import comm
 from giou_rcnn.engine.stopping import Stopped, on_stop_signal
 from giou_rcnn.errors import UserError
 
-T = TypeVar("T")
+STEP_TIMEOUT = timedelta(minutes=30)  # stock's
+# The main process may download or score for hours. Gloo notices a dead one by its closed connection.
+MAIN_TIMEOUT = timedelta(days=1)
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,13 @@ class Cluster:
     url: str = "auto"
 
 
-def on_main(function: Callable[[], T]) -> T:
+@functools.cache
+def _patient_group(world: Any) -> Any:
+    """On the host, where NCCL's watchdog does not end a long wait. Every process must make it at once."""
+    return dist.new_group(backend="gloo", timeout=MAIN_TIMEOUT)
+
+
+def on_main[T](function: Callable[[], T]) -> T:
     """Call on the main process only, and give every process its result or its refusal."""
     if comm.get_world_size() == 1:
         return function()
@@ -38,10 +48,14 @@ def on_main(function: Callable[[], T]) -> T:
             outcome[0] = function()
         except (UserError, OSError) as error:
             outcome[0] = error
-    dist.broadcast_object_list(outcome)
+    dist.broadcast_object_list(outcome, group=_patient_group(dist.group.WORLD))
     if isinstance(outcome[0], Exception):
         raise outcome[0]
     return outcome[0]
+
+
+def wait_for_main() -> None:
+    on_main(lambda: None)
 
 
 def launch(job: Callable[[], Any], device: str, cluster: Cluster) -> None:
@@ -78,7 +92,11 @@ def _run_in_group(job: Callable[[], Any], device: str, cluster: Cluster, local_r
         init_method=cluster.url,
         world_size=cluster.machines * here,
         rank=cluster.machine_rank * here + local_rank,
+        timeout=STEP_TIMEOUT,
     )
+    # Both connect now, so that a network that gloo cannot use shows before any training is done.
+    _patient_group(dist.group.WORLD)
+    comm._get_global_gloo_group()
     groups = [dist.new_group(list(range(m * here, (m + 1) * here))) for m in range(cluster.machines)]
     comm._LOCAL_PROCESS_GROUP = groups[cluster.machine_rank]
     try:

@@ -14,7 +14,16 @@ from giou_rcnn.errors import UserError
 logger = logging.getLogger(__name__)
 
 # Prefixes of the settings that may change: how the remaining steps are taken, and where things are.
-_HOW = ("SOLVER.", "GIOU.ACC", "GIOU.PRECISION", "TEST.EVAL_PERIOD", "VIS_PERIOD", "CUDNN_BENCHMARK")
+_HOW = (
+    "SOLVER.",
+    "GIOU.ACC",
+    "GIOU.COMPILE",
+    "GIOU.CUDA_GRAPHS",
+    "GIOU.PRECISION",
+    "TEST.EVAL_PERIOD",
+    "VIS_PERIOD",
+    "CUDNN_BENCHMARK",
+)
 _WHERE = (
     "DATASETS.",
     "GIOU.IMAGES",

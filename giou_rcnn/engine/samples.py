@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from giou_rcnn.data import Dataset
 from giou_rcnn.data.images import read_dataset_image
-from giou_rcnn.data.masks import NO_MASK
+from giou_rcnn.data.masks import NO_MASK, RLE
 from giou_rcnn.families import YOLO, family_of
 from giou_rcnn.modeling.yolo.augmentation import training_augmentation
 
@@ -74,7 +74,8 @@ class SampleMaker:
             if self.with_masks and dataset.masks is not None:
                 annotation["segmentation"] = dataset.masks[row]
             annotations.append(detection_utils.transform_instance_annotations(annotation, transform, size))
-        targets = detection_utils.annotations_to_instances(annotations, size, self._mask_format)
+        mask_format = "bitmask" if RLE in dataset.mask_kinds[objects] else self._mask_format
+        targets = detection_utils.annotations_to_instances(annotations, size, mask_format)
         if self._crops and targets.has("gt_masks"):
             targets.gt_boxes = targets.gt_masks.get_bounding_boxes()
         return detection_utils.filter_empty_instances(targets)

@@ -24,6 +24,7 @@ _SUPPORTED: dict[str, list[Any]] = {
     "MODEL.KEYPOINT_ON": [False],
     "MODEL.LOAD_PROPOSALS": [False],
     "INPUT.FORMAT": ["BGR", "RGB"],
+    "INPUT.MASK_FORMAT": ["polygon", "bitmask"],
     "INPUT.RANDOM_FLIP": ["horizontal", "vertical", "none"],
     "MODEL.RPN.BBOX_REG_LOSS_TYPE": ["smooth_l1", "giou", "diou", "ciou"],
     "DATALOADER.SAMPLER_TRAIN": ["TrainingSampler", "RepeatFactorTrainingSampler"],

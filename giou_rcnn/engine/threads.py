@@ -1,15 +1,13 @@
 """Work in threads while the caller goes on. Pillow and torch release the GIL."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
-def map_ahead(function: Callable[[Item], Result], items: Iterable[Item], ahead: int) -> Iterator[Result]:
+def map_ahead[Item, Result](
+    function: Callable[[Item], Result], items: Iterable[Item], ahead: int
+) -> Generator[Result]:
     """`map`, at most `ahead` items ahead of its consumer. `Executor.map` would take in all items at once."""
     pending: deque[Future[Result]] = deque()
     with ThreadPoolExecutor(ahead) as pool:

@@ -23,8 +23,9 @@ from giou_rcnn.engine.samples import Sample
 from giou_rcnn.engine.weights import first_non_finite
 from giou_rcnn.errors import Diverged
 from giou_rcnn.families import family_of
-from giou_rcnn.speed import early_update
-from giou_rcnn.speed.stand_ins import StandIns, standing_in
+from giou_rcnn.speed import early_update, training
+from giou_rcnn.speed.stand_ins import StandIns, merged, standing_in
+from giou_rcnn.speed.transfers import LateRead
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +39,27 @@ def _build_schedule(cfg: CfgNode, optimizer: torch.optim.Optimizer) -> torch.opt
     return solver.build_lr_scheduler(reached, optimizer)
 
 
+class _Losses:
+    """One step's losses and stop signals from every process, on their way to the host."""
+
+    def __init__(self, losses: dict[str, Tensor], stop_signal: int, iteration: int) -> None:
+        self._names, self.iteration = list(losses), iteration
+        values = torch.stack(list(losses.values())).float()
+        everyone = [torch.cat([values, values.new_full((1,), stop_signal)])]
+        if comm.get_world_size() > 1:
+            mine = everyone[0]
+            everyone = [torch.empty_like(mine) for _ in range(comm.get_world_size())]
+            dist.all_gather(everyone, mine)
+        self._table = LateRead(torch.stack(everyone, dim=1))
+
+    def read(self) -> tuple[dict[str, float], int]:
+        """The mean of each loss, and the highest signal."""
+        *columns, signals = self._table.read().tolist()
+        return {name: sum(c) / len(c) for name, c in zip(self._names, columns, strict=True)}, int(
+            max(signals)
+        )
+
+
 class Trainer:
     """Call `step` inside `with trainer.storage:`, with `batches[trainer.steps]`."""
 
@@ -48,6 +70,8 @@ class Trainer:
         self._device = torch.device(cfg.MODEL.DEVICE)
         self._latest_passes: list[list[Sample]] = []
         self._step_ended = time.perf_counter()
+        self._unread: _Losses | None = None
+        self._agreed_signal = 0
 
         self._optimizer = (speed if cfg.GIOU.ACCELERATE else solver).build_optimizer(cfg, model)
         self._scaler = torch.amp.GradScaler(self._device.type, enabled=compute_dtype(cfg) == torch.float16)
@@ -56,18 +80,32 @@ class Trainer:
         if comm.get_world_size() > 1:
             device_ids = [torch.cuda.current_device()] if self._device.type == "cuda" else None
             self._parallel = DistributedDataParallel(model, device_ids=device_ids, broadcast_buffers=False)
-        self._working_weights: StandIns = {}
+        self._stand_ins = self._faster_stand_ins() if cfg.GIOU.ACCELERATE else {}
+        model.train()
+
+    def _faster_stand_ins(self) -> StandIns:
+        cfg, model, alone = self.cfg, self.model, comm.get_world_size() == 1
+        groups = [training.folded_norms(model, compute_dtype(cfg))]
         if (
-            cfg.GIOU.ACCELERATE
-            and len(batches.slots) == comm.get_world_size() == 1
+            alone
+            and len(self.batches.slots) == 1
             and not self._scaler.is_enabled()
             and early_update.suits(cfg, model)
         ):
-            self._working_weights = early_update.working_weights(model, self._optimizer, compute_dtype(cfg))
-        model.train()
+            groups.append(early_update.working_weights(model, self._optimizer, compute_dtype(cfg)))
+        if self._device.type == "cuda":
+            groups.append(training.remembered_anchors(model))
+        if alone and self._device.type == "cuda" and cfg.GIOU.CUDA_GRAPHS:
+            groups.append(training.graph_runners(model, self._device))
+        if cfg.GIOU.COMPILE:
+            groups.append(training.compiled_runners(model))
+        return merged(*groups)
 
     def step(self, passes: list[list[Sample]], stop_signal: int = 0) -> int:
-        """Take one step. Return the highest `stop_signal` of any process, so that all stop together."""
+        """Take one step. Return the highest `stop_signal` of any process, so that all stop together.
+
+        The host reads a step's losses, and other processes' signals, only after it has started the next.
+        """
         self.storage.iter = self.steps
         self.storage.put_scalar("data_time", time.perf_counter() - self._step_ended)
         self._latest_passes = passes
@@ -84,15 +122,15 @@ class Trainer:
                 torch.manual_seed(
                     derive_seed(self.cfg.SEED, MODEL, self.steps, self.batches.slots[number, 0])
                 )
-                with standing_in(self._working_weights):
+                with standing_in(self._stand_ins):
                     pass_losses = self._losses(self._parallel, samples, self.steps)
                     total = torch.stack(list(pass_losses.values())).sum() / len(passes)
                     self._scaler.scale(total).backward()
             for name, loss in pass_losses.items():
                 losses[name] += loss.detach() / len(passes)
 
-        means, stop_signal = self._agree(losses, stop_signal)
-        self._check_loss(sum(means.values()), self.steps)
+        self.read_losses()
+        self._unread = _Losses(losses, stop_signal, self.steps)
         self._scaler.unscale_(self._optimizer)
         self._scaler.step(self._optimizer)
         self._scaler.update()
@@ -100,10 +138,16 @@ class Trainer:
         self.steps += 1
         previous, self._step_ended = self._step_ended, time.perf_counter()
         rate = max(self._optimizer.param_groups, key=lambda group: len(group["params"]))["lr"]
-        self.storage.put_scalars(
-            total_loss=sum(means.values()), lr=rate, time=self._step_ended - previous, **means
-        )
-        return stop_signal
+        self.storage.put_scalars(lr=rate, time=self._step_ended - previous)
+        return stop_signal if comm.get_world_size() == 1 else self._agreed_signal
+
+    def read_losses(self) -> None:
+        """Log the losses of the latest step, or raise if they show that training has diverged."""
+        unread, self._unread = self._unread, None
+        if unread:
+            means, self._agreed_signal = unread.read()
+            self._check_loss(sum(means.values()), unread.iteration)
+            self.storage.put_scalars(total_loss=sum(means.values()), **means)
 
     def restart_clock(self) -> None:
         """Leave a pause out of the next step's time."""
@@ -114,22 +158,13 @@ class Trainer:
             with in_precision(self.cfg):
                 return model(samples)
         except FloatingPointError as error:
+            self.read_losses()  # the step before may be the one to blame
             raise self._diverged("the proposals hold NaN or infinity", iteration) from error
         except AssertionError as error:
             if "infinite or NaN" in str(error) or "bad box" in str(error):
+                self.read_losses()
                 raise self._diverged("the boxes hold NaN or infinity", iteration) from error
             raise
-
-    def _agree(self, losses: dict[str, Tensor], stop_signal: int) -> tuple[dict[str, float], int]:
-        """Mean losses over all processes, with the step's one wait for the device."""
-        values = torch.stack(list(losses.values())).float()
-        if comm.get_world_size() == 1:
-            return dict(zip(losses, values.tolist(), strict=True)), stop_signal
-        mine = torch.cat([values, values.new_full((1,), stop_signal)])
-        everyone = [torch.empty_like(mine) for _ in range(comm.get_world_size())]
-        dist.all_gather(everyone, mine)
-        *columns, signals = torch.stack(everyone, dim=1).tolist()
-        return {name: sum(c) / len(c) for name, c in zip(losses, columns, strict=True)}, int(max(signals))
 
     def _check_loss(self, loss: float, iteration: int) -> None:
         if not loss < family_of(self.cfg).diverged_loss:
@@ -154,6 +189,7 @@ class Trainer:
 
     def check_health(self) -> None:
         """Raise if the latest update ruined the weights, which the next step would be the first to show."""
+        self.read_losses()
         if bad := first_non_finite(self.model.state_dict()):
             raise self._diverged(f"{bad} holds NaN or infinity", self.steps - 1)
         buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
@@ -161,7 +197,7 @@ class Trainer:
             losses = self._losses(self.model, self._latest_passes[0], self.steps - 1)
             for buffer, before in buffers:  # a trainable batch norm has just moved its statistics
                 buffer.copy_(before)
-        self._check_loss(sum(self._agree(losses, 0)[0].values()), self.steps - 1)
+        self._check_loss(sum(_Losses(losses, 0, self.steps - 1).read()[0].values()), self.steps - 1)
 
     def snapshot(self) -> Checkpoint:
         state = self._optimizer.state

@@ -56,7 +56,8 @@ class TrainingRun:
     def _train(self) -> None:
         trainer = self._trainer
         remaining = range(trainer.steps, self._last_step)
-        with load(trainer.batches, remaining, self._cfg.DATALOADER.NUM_WORKERS) as batches:
+        workers, device = self._cfg.DATALOADER.NUM_WORKERS, self._cfg.MODEL.DEVICE
+        with load(trainer.batches, remaining, workers, device) as batches:
             while trainer.steps < self._last_step:
                 if _falls_on(trainer.steps, self._evaluation_period) and not on_main(self._was_evaluated):
                     self._evaluate(None)
@@ -94,6 +95,8 @@ class TrainingRun:
         self._stop_signal = number
 
     def _record(self, write_row: bool) -> None:
+        if write_row:
+            self._trainer.read_losses()
         if self._history:
             self._history.count_step()
             if write_row:

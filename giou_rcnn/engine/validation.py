@@ -17,6 +17,7 @@ from giou_rcnn.engine.evaluator import GIoUEvaluator
 from giou_rcnn.engine.history import MeanStorage
 from giou_rcnn.engine.loader import load
 from giou_rcnn.engine.precision import in_inference_precision, inference_dtype
+from giou_rcnn.engine.processes import wait_for_main
 from giou_rcnn.engine.samples import Sample
 from giou_rcnn.speed.baking import baked_weights
 from giou_rcnn.speed.stand_ins import standing_in
@@ -49,15 +50,17 @@ def evaluate(
     losses = []
     baked = baked_weights(model, inference_dtype(cfg)) if cfg.GIOU.ACCELERATE else {}
     hidden = None if comm.is_main_process() else True
-    with inference_context(model), torch.no_grad(), load(batches, mine, cfg.DATALOADER.NUM_WORKERS) as loaded:
+    loading = load(batches, mine, cfg.DATALOADER.NUM_WORKERS, cfg.MODEL.DEVICE)
+    with inference_context(model), torch.no_grad(), loading as loaded:
         for samples in tqdm(loaded, "Evaluating", len(mine), leave=False, unit="batch", disable=hidden):
             with in_inference_precision(cfg), standing_in(baked):
                 outputs = model(samples)
                 if with_loss:
                     losses.append(_summed_losses(model, samples))
             evaluator.process(samples, outputs)
-    results = dict(evaluator.evaluate() or {})
     losses = [batch for share in comm.gather(losses) for batch in share]
+    results = dict(evaluator.evaluate() or {})
+    wait_for_main()
     if losses:
         images = len(dataset.image_ids)
         results["validation"] = {name: sum(batch[name] for batch in losses) / images for name in losses[0]}

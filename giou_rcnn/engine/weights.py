@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from giou_rcnn import hub
+from giou_rcnn.compat import refuse_missing_extension
 from giou_rcnn.config import flatten
 from giou_rcnn.engine.checkpoint import Checkpoint
 from giou_rcnn.engine.settings import blaming_settings
@@ -99,6 +100,7 @@ def load_weights(model: nn.Module, checkpoint: Checkpoint, *, fine_tune: bool, o
 
 
 def make_model(cfg: CfgNode, checkpoint: Checkpoint | None, *, fine_tune: bool = False) -> nn.Module:
+    refuse_missing_extension(cfg, training=False)
     loads_all = checkpoint is not None and not fine_tune
     with blaming_settings("build the model"), _WithoutRandomStart() if loads_all else nullcontext():
         model = build_model(cfg)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from giou_rcnn.errors import UserError
 from giou_rcnn.families import RCNN
+from giou_rcnn.modeling.box_deltas import box_deltas
 from giou_rcnn.modeling.overlap_log import log_overlaps
 from giou_rcnn.ops import OVERLAP_LOSSES
 
@@ -59,7 +60,7 @@ class GIoUOutputLayers(FastRCNNOutputLayers):
         log_overlaps("fast_rcnn", pred_boxes.detach(), gt_boxes, foreground)
 
         if self.box_reg_loss_type == "smooth_l1":
-            gt_deltas = self.box2box_transform.get_deltas(proposal_boxes, gt_boxes)
+            gt_deltas = box_deltas(self.box2box_transform, proposal_boxes, gt_boxes)
             loss = smooth_l1_loss(pred_deltas, gt_deltas, self.smooth_l1_beta).sum(dim=1)
         else:
             loss = OVERLAP_LOSSES[self.box_reg_loss_type](pred_boxes, gt_boxes)

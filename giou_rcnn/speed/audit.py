@@ -9,8 +9,8 @@ from unittest import mock
 import torch
 from detectron2.utils.events import EventStorage
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from torchvision.ops import batched_nms
 
 from giou_rcnn.speed.precision import autocast
@@ -42,7 +42,7 @@ def losses_and_gradients(
     model.train().zero_grad()
     with EventStorage(), pinned_sampling(), float64_nms(), autocast(next(model.parameters()).device, dtype):
         losses = model(batch)
-    sum(losses.values()).backward()
+    torch.stack(list(losses.values())).sum().backward()
     gradients = {name: value.grad for name, value in model.named_parameters() if value.grad is not None}
     return {name: loss.detach() for name, loss in losses.items()} | gradients
 
@@ -54,53 +54,47 @@ def relative_errors(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> d
     }
 
 
-class _OperatorReads(TorchDispatchMode):
-    """Operators that return a Python number, or a tensor whose shape depends on values."""
+INDEXING = frozenset({"index", "index_put", "index_put_", "_index_put_impl_"})
+# These return a Python number, or a tensor whose shape depends on values.
+_READING = frozenset({"_local_scalar_dense", "equal", "nonzero", "masked_select", "_unique2", "nms"})
+_NO_KERNEL = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "_unsafe_view", "lift_fresh"})
+_LARGEST_UNPINNED_COPY = 2**16  # bytes that CUDA sends to the device without waiting
 
-    NAMES = frozenset({"_local_scalar_dense", "equal", "nonzero", "masked_select", "_unique2", "nms"})
 
-    def __init__(self, counts: Counter[str]) -> None:
+def makes_host_wait(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """For an operator that involves a GPU."""
+    name = func.overloadpacket.__name__
+    if name == "copy_":
+        return _copy_waits(args[1], args[0].device, kwargs.get("non_blocking") or any(args[2:]))
+    if name == "_to_copy":
+        return _copy_waits(args[0], kwargs.get("device") or args[0].device, kwargs.get("non_blocking", False))
+    if name in INDEXING:
+        indices = [index for index in args[1] if index is not None]
+        fills = len(args) > 2 and args[2].numel() == 1  # done as masked_fill
+        return any(not index.is_cuda or (index.dtype == torch.bool and not fills) for index in indices)
+    return name in _READING or (name == "repeat_interleave" and kwargs.get("output_size") is None)
+
+
+def _copy_waits(source: Tensor, target: torch.device, non_blocking: bool) -> bool:
+    if source.device.type == target.type:
+        return False
+    return not non_blocking or (
+        source.is_cpu and source.nbytes > _LARGEST_UNPINNED_COPY and not source.is_pinned()
+    )
+
+
+class DeviceWork(TorchDispatchMode):
+    """Counts by name the operators that are launched on a GPU, and those for which the host waits."""
+
+    def __init__(self) -> None:
         super().__init__()
-        self.counts = counts
+        self.launches: Counter[str] = Counter()
+        self.syncs: Counter[str] = Counter()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
-        masked = (
-            name.startswith("index")
-            and isinstance(args[1], list | tuple)
-            and any(isinstance(index, Tensor) and index.dtype == torch.bool for index in args[1])
-        )
-        if masked and name.startswith("index_put") and args[2].numel() == 1:
-            masked = False  # done as masked_fill
-        if (
-            name in self.NAMES
-            or masked
-            or (name == "repeat_interleave" and kwargs.get("output_size") is None)
-        ):
-            self.counts[name] += 1
-        return func(*args, **kwargs)
-
-
-class _MethodReads(TorchFunctionMode):
-    """Reads that bypass the dispatcher on a CPU."""
-
-    def __init__(self, counts: Counter[str]) -> None:
-        super().__init__()
-        self.counts = counts
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # Stock's polygon code calls numpy() on each row of boxes that are on the host already.
-        if func is Tensor.tolist or (func is Tensor.numpy and args[0].dim() > 1):
-            self.counts[func.__name__] += 1
-        return func(*args, **(kwargs or {}))
-
-
-@contextmanager
-def count_syncs() -> Iterator[Counter[str]]:
-    """Count, by name, the operations for which the host would wait for a GPU.
-
-    Under a dispatch mode, convolutions take their path for a GPU.
-    """
-    counts: Counter[str] = Counter()
-    with _MethodReads(counts), _OperatorReads(counts):
-        yield counts
+        result = func(*args, **kwargs)
+        if any(isinstance(each, Tensor) and each.is_cuda for each in tree_leaves((args, kwargs, result))):
+            self.syncs[name] += makes_host_wait(func, args, kwargs)
+            self.launches[name] += not func.is_view and name not in _NO_KERNEL
+        return result

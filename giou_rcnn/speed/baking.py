@@ -5,7 +5,8 @@ from detectron2.layers import FrozenBatchNorm2d
 from torch import nn
 
 from giou_rcnn.speed.constants import declare_constant
-from giou_rcnn.speed.stand_ins import Attributes, StandIns, is_known_code, large_layers, stand_in
+from giou_rcnn.speed.patching import is_known_code
+from giou_rcnn.speed.stand_ins import Attributes, StandIns, large_layers, stand_in
 
 
 def baked_weights(model: nn.Module, dtype: torch.dtype) -> StandIns:

@@ -9,11 +9,14 @@ from torch.nn import functional as F
 from giou_rcnn.speed import cpu_convolution
 from giou_rcnn.speed.cpu_convolution import Layer
 from giou_rcnn.speed.elementwise import scaled
+from giou_rcnn.speed.gpu_convolution import GpuConvolution
 from giou_rcnn.speed.loops import can_loop_over
 from giou_rcnn.speed.patching import behaves_as, override
 from giou_rcnn.speed.pixels import as_maps, as_rows
 from giou_rcnn.speed.precision import has_native_bf16
 from giou_rcnn.speed.products import can_pack, mkl_is_slow, packed_product
+
+FOLDED_NORM = "folded_norm"
 
 
 def rewrite(module: Conv2d | BottleneckBlock | nn.Linear) -> None:
@@ -70,11 +73,20 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return as_rows(cpu_convolution.convolve(maps, weight[:, :, None, None], None, bias, None, Layer()))
 
 
+def _computing_type(x: Tensor) -> torch.dtype:
+    return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
+
+
+def _gpu_kernels_type(x: Tensor) -> torch.dtype | None:
+    # A compiler fuses the plain operators better itself.
+    return _computing_type(x) if x.is_cuda and not torch.compiler.is_compiling() else None
+
+
 def _cpu_kernels_type(x: Tensor) -> torch.dtype | None:
     """The type that a layer on `x` computes in, if our CPU kernels have it."""
     if not can_loop_over(x):
         return None
-    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
+    dtype = _computing_type(x)
     native = dtype in (torch.float32, torch.float64) or (
         dtype == torch.bfloat16 and has_native_bf16(x.device)
     )
@@ -85,16 +97,15 @@ def _convolve(conv: Conv2d, x: Tensor, relu: bool, residual: Tensor | None = Non
     x = x.contiguous(memory_format=torch.channels_last)
     weight, scale, shift, norm = conv.weight, None, conv.bias, conv.norm
     if type(norm) is FrozenBatchNorm2d:
-        # Folded on every call. Baked into the parameter, the scale would change its learning rate and
-        # weight decay; cached, it would be stale once a checkpoint loads.
-        (scale, shift), norm = scale_and_shift(norm, shift), None
+        # Folded on every call, unless a trainer vouches for the norm. Baked into the parameter, the scale
+        # would change its learning rate and weight decay; cached, it would be stale once a checkpoint loads.
+        (scale, shift), norm = vars(conv).get(FOLDED_NORM) or scale_and_shift(norm, shift), None
 
     ordinary = conv.groups == 1 and conv.dilation == (1, 1) and not isinstance(conv.padding, str)
-    if ordinary and norm is None and (dtype := _cpu_kernels_type(x)):
+    if ordinary and norm is None and (dtype := _cpu_kernels_type(x) or _gpu_kernels_type(x)):
         residual = None if residual is None else residual.to(dtype)
-        return cpu_convolution.convolve(
-            x.to(dtype), weight, scale, shift, residual, Layer(conv.stride, conv.padding, relu)
-        )
+        convolve = GpuConvolution.apply if x.is_cuda else cpu_convolution.convolve
+        return convolve(x.to(dtype), weight, scale, shift, residual, Layer(conv.stride, conv.padding, relu))
 
     x = F.conv2d(x, scaled(weight, scale), shift, conv.stride, conv.padding, conv.dilation, conv.groups)
     if norm is not None:

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from giou_rcnn.speed.lanes import LANES, load, store
 from giou_rcnn.speed.loops import in_parallel, per_channel, tensor_loop
-from giou_rcnn.speed.stand_ins import StandIns, is_known_code, large_layers, stand_in
+from giou_rcnn.speed.patching import is_known_code
+from giou_rcnn.speed.stand_ins import StandIns, large_layers, stand_in
 
 
 def suits(cfg: CfgNode, model: nn.Module) -> bool:

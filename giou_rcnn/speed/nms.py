@@ -2,17 +2,20 @@
 
 import numpy as np
 import torch
-from detectron2.layers import batched_nms
 from numpy.typing import NDArray
 from torch import Tensor
+from torchvision.ops import nms
 
 from giou_rcnn.metrics.jit import compiled
 
 
 def best_after_nms(boxes: Tensor, scores: Tensor, groups: Tensor, threshold: float, limit: int) -> Tensor:
     """`batched_nms(...)[:limit]`, for fp32 boxes in order of falling score."""
-    if boxes.device.type != "cpu" or not len(boxes):
-        return batched_nms(boxes, scores.float(), groups, threshold)[:limit]
+    if not len(boxes):
+        return groups.new_empty(0)
+    if not boxes.is_cpu:
+        # Groups are moved apart, as in `batched_nms`, whose blocking copy of the constant 1 is left out.
+        return nms(boxes + groups[:, None] * (boxes.max() + 1), scores.float(), threshold)[:limit]
     # torchvision's CPU kernel compares each kept box with every later box, one pair at a time.
     return torch.from_numpy(_suppress(boxes.numpy(), groups.numpy(), threshold, limit))
 

@@ -2,6 +2,9 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
+
+from giou_rcnn.speed.transfers import integers_on
 
 
 def as_rows(maps: Tensor) -> Tensor:
@@ -23,9 +26,15 @@ def stack_levels(levels: list[Tensor]) -> Tensor:
 
 def level_layout(levels: list[Tensor]) -> Tensor:
     """(L, 3): the first row of each level in `stack_levels`, its height and its width."""
-    layout, first_row = [], 0
+    layout: list[int] = []
+    first_row = 0
     for level in levels:
         images, _, height, width = level.shape
-        layout.append((first_row, height, width))
+        layout += first_row, height, width
         first_row += images * height * width
-    return torch.tensor(layout).to(levels[0].device, non_blocking=True)
+    return integers_on(levels[0].device, layout).view(-1, 3)
+
+
+def pick_rows(table: Tensor, rows: Tensor) -> Tensor:
+    """`table[rows]` of a matrix, by the operator whose gradient adds in a fixed order on that device."""
+    return F.embedding(rows, table) if table.is_cuda else table.index_select(0, rows)

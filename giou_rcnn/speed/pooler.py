@@ -12,6 +12,7 @@ from giou_rcnn.speed.loops import can_loop_over
 from giou_rcnn.speed.patching import behaves_as, override
 from giou_rcnn.speed.precision import at_least_fp32, autocast
 from giou_rcnn.speed.roi_align import Indices, RoIAlign, sample_axis
+from giou_rcnn.speed.roi_gather import can_gather, gather
 
 
 def rewrite(module: nn.Module) -> None:
@@ -36,12 +37,14 @@ def _pool(self: ROIPooler, x: list[Tensor], box_lists: list[Boxes]) -> Tensor:
     boxes = torch.cat([boxes.tensor.detach() for boxes in box_lists])
     images = torch.cat([boxes.new_full((len(own),), i, dtype=torch.int64) for i, own in enumerate(box_lists)])
     levels = assign_boxes_to_levels(
-        box_lists, self.min_level, self.max_level, self.canonical_box_size, self.canonical_level
+        [Boxes(boxes)], self.min_level, self.max_level, self.canonical_box_size, self.canonical_level
     ).clamp(0, len(x) - 1)
-    if not can_loop_over(x[0]):
-        return _with_stock_kernel(self, x, boxes, images, levels)
-    # A box of a diverged model must not turn into an index outside the map.
-    pooled = _with_loops(self, x, boxes.nan_to_num(0, 0, 0).double().numpy(), images.numpy(), levels.numpy())
+    if can_loop_over(x[0]):
+        # A box of a diverged model must not turn into an index outside the map.
+        finite = boxes.nan_to_num(0, 0, 0).double()
+        pooled = _with_loops(self, x, finite.numpy(), images.numpy(), levels.numpy())
+    else:
+        pooled = (gather if can_gather(self) else _with_stock_kernel)(self, x, boxes, images, levels)
     # Otherwise stock's layout, since a head that is not rewritten may take views of it.
     return pooled if getattr(self, "stays_channels_last", False) else pooled.contiguous()
 

@@ -28,7 +28,11 @@ def resolve_precision(name: str, device: torch.device | str, amp_enabled: bool =
         raise UserError(f"GIOU.PRECISION is {name!r}; choose auto, {', '.join(PRECISIONS)}.")
     if amp_enabled and device.type == "cuda":
         return torch.float16
-    return torch.bfloat16 if has_native_bf16(device) else torch.float32
+    if has_native_bf16(device):
+        return torch.bfloat16
+    # A V100 or a T4 has tensor cores for fp16 alone.
+    has_tensor_cores = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0)
+    return torch.float16 if has_tensor_cores else torch.float32
 
 
 def autocast(device: torch.device | str, dtype: torch.dtype) -> torch.autocast:

@@ -1,17 +1,15 @@
 """The table of rewrites, and the function that applies them."""
 
 from collections.abc import Callable, Iterable
-from typing import TypeVar
 
 from detectron2.layers import DeformConv, ModulatedDeformConv
 from torch import nn
 
-from giou_rcnn.speed import convolutions, mask_head, pooler, roi_heads, rpn
-
-Model = TypeVar("Model", bound=nn.Module)
+from giou_rcnn.speed import convolutions, fpn, mask_head, pooler, roi_heads, rpn
 
 REWRITES: dict[str, Callable[[nn.Module], None]] = {
     "convolutions": convolutions.rewrite,
+    "fpn": fpn.rewrite,
     "rpn": rpn.rewrite,
     "pooler": pooler.rewrite,
     "roi_heads": roi_heads.rewrite,
@@ -19,7 +17,7 @@ REWRITES: dict[str, Callable[[nn.Module], None]] = {
 }
 
 
-def accelerate(model: Model, rewrites: Iterable[str] = tuple(REWRITES)) -> Model:
+def accelerate[Model: nn.Module](model: Model, rewrites: Iterable[str] = tuple(REWRITES)) -> Model:
     """Give the stock modules in `model` faster methods, in place. Other modules stay as they are.
 
     Call it before wrapping the model in DistributedDataParallel. Export a model that is not accelerated.

@@ -5,20 +5,25 @@ The head runs over every pixel without gradient, to make proposals, and again wi
 """
 
 import torch
-from detectron2.modeling.box_regression import _dense_box_regression_loss
+from detectron2.modeling.box_regression import Box2BoxTransform
 from detectron2.modeling.matcher import Matcher
 from detectron2.modeling.proposal_generator import RPN, StandardRPNHead
 from detectron2.structures import Boxes, ImageList, Instances
 from detectron2.utils.events import get_event_storage
+from fvcore.nn import smooth_l1_loss
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from giou_rcnn.modeling.box_deltas import box_deltas
+from giou_rcnn.ops import OVERLAP_LOSSES
 from giou_rcnn.speed.convolutions import linear
 from giou_rcnn.speed.patching import behaves_as, override
-from giou_rcnn.speed.pixels import level_layout, stack_levels
+from giou_rcnn.speed.pixels import level_layout, pick_rows, stack_levels
 from giou_rcnn.speed.precision import at_least_fp32, autocast
-from giou_rcnn.speed.proposals import top_proposals
+from giou_rcnn.speed.proposals import Candidates, rank_candidates, top_proposals
 from giou_rcnn.speed.sampling import match, sample
+from giou_rcnn.speed.sections import run_section
+from giou_rcnn.speed.transfers import to_device
 
 _REPLACED = (
     "forward",
@@ -36,6 +41,8 @@ def rewrite(module: RPN) -> None:
         and type(module.anchor_matcher) is Matcher
         and behaves_as(module.rpn_head, StandardRPNHead, "forward", "_get_rpn_conv")
         and isinstance(module.rpn_head.conv, nn.Conv2d)
+        and type(module.box2box_transform) is Box2BoxTransform
+        and module.box_reg_loss_type in ("smooth_l1", *OVERLAP_LOSSES)
     ):
         override(module, "forward", _forward)
 
@@ -44,15 +51,27 @@ def _forward(
     self: RPN, images: ImageList, features: dict[str, Tensor], gt_instances: list[Instances] | None = None
 ) -> tuple[list[Instances], dict[str, Tensor]]:
     levels = [features[name] for name in self.in_features]
-    anchors = self.anchor_generator(levels)
-    losses = {}
+    anchors = [level.tensor for level in self.anchor_generator(levels)]
+    extents = to_device(torch.tensor([size[::-1] for size in images.image_sizes]), levels[0].device)
     if self.training:
         assert gt_instances is not None, "RPN requires gt_instances in training!"
-        # Before the pass without gradient: autocast would cache that pass's casts of the weights.
-        losses = _losses(self, levels, Boxes.cat(anchors), gt_instances)
+        every_anchor = Boxes(torch.cat(anchors))
+        samples = [_sample_anchors(self, every_anchor, truth) for truth in gt_instances]
+        drawn = [torch.stack(parts) for parts in zip(*samples, strict=True)]
+        losses, candidates = run_section(_losses_and_candidates, self, levels, anchors, extents, drawn)
+    else:
+        with torch.no_grad():
+            losses, candidates = {}, rank_candidates(self, levels, anchors, extents)
+    return top_proposals(self, candidates, images.image_sizes), losses
+
+
+def _losses_and_candidates(
+    rpn: RPN, levels: list[Tensor], anchors: list[Tensor], extents: Tensor, drawn: list[Tensor]
+) -> tuple[dict[str, Tensor], Candidates]:
+    # Before the pass without gradient: autocast would cache that pass's casts of the weights.
+    losses = _losses(rpn, levels, torch.cat(anchors), *drawn)
     with torch.no_grad():
-        logits, deltas = self.rpn_head(levels)
-        return top_proposals(self, anchors, logits, deltas, images.image_sizes), losses
+        return losses, rank_candidates(rpn, levels, anchors, extents)
 
 
 def _sample_anchors(rpn: RPN, anchors: Boxes, truth: Instances) -> tuple[Tensor, Tensor, Tensor]:
@@ -64,31 +83,36 @@ def _sample_anchors(rpn: RPN, anchors: Boxes, truth: Instances) -> tuple[Tensor,
     return indices, labels, truth.gt_boxes.tensor[matches[indices]] if len(truth) else anchors.tensor[indices]
 
 
-def _losses(rpn: RPN, levels: list[Tensor], anchors: Boxes, truths: list[Instances]) -> dict[str, Tensor]:
-    samples = [_sample_anchors(rpn, anchors, truth) for truth in truths]
-    indices, labels, targets = (torch.stack(parts) for parts in zip(*samples, strict=True))
+def _losses(
+    rpn: RPN, levels: list[Tensor], anchors: Tensor, indices: Tensor, labels: Tensor, targets: Tensor
+) -> dict[str, Tensor]:
+    images = len(indices)
     logits, deltas = _predict_at(rpn.rpn_head, levels, indices)
-    labels, sampled_anchors = labels.flatten(), anchors.tensor[indices.flatten()]
+    labels, anchors = labels.flatten(), anchors[indices.flatten()]
     positive = labels == 1
 
     storage = get_event_storage()
-    storage.put_scalar("rpn/num_pos_anchors", positive.sum() / len(truths))
-    storage.put_scalar("rpn/num_neg_anchors", (labels == 0).sum() / len(truths))
+    storage.put_scalar("rpn/num_pos_anchors", positive.sum() / images)
+    storage.put_scalar("rpn/num_neg_anchors", (labels == 0).sum() / images)
 
     objectness = F.binary_cross_entropy_with_logits(
         logits, positive.to(logits.dtype), weight=(labels >= 0).to(logits.dtype), reduction="sum"
     )
     # An anchor that is not positive predicts itself and is its own target, so it adds no loss.
-    localization = _dense_box_regression_loss(
-        [Boxes(sampled_anchors)],
-        rpn.box2box_transform,
-        [deltas.where(positive[:, None], 0)[None]],
-        [targets.flatten(0, 1).where(positive[:, None], sampled_anchors)],
-        ...,
-        box_reg_loss_type=rpn.box_reg_loss_type,
-        smooth_l1_beta=rpn.smooth_l1_beta,
+    deltas, targets = (
+        deltas.where(positive[:, None], 0),
+        targets.flatten(0, 1).where(positive[:, None], anchors),
     )
-    normalizer = rpn.batch_size_per_image * len(truths)
+    transform = rpn.box2box_transform
+    if rpn.box_reg_loss_type == "smooth_l1":
+        localization = smooth_l1_loss(
+            deltas, box_deltas(transform, anchors, targets), rpn.smooth_l1_beta, "sum"
+        )
+    else:
+        localization = OVERLAP_LOSSES[rpn.box_reg_loss_type](
+            transform.apply_deltas(deltas, anchors), targets, "sum"
+        )
+    normalizer = rpn.batch_size_per_image * images
     losses = {"loss_rpn_cls": objectness, "loss_rpn_loc": localization}
     return {name: loss / normalizer * rpn.loss_weight.get(name, 1.0) for name, loss in losses.items()}
 
@@ -119,6 +143,5 @@ def _patches(levels: list[Tensor], pixels: Tensor) -> Tensor:
     inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
     image = torch.arange(images, device=device)[:, None, None]
     rows = (first_row + (image * height + y) * width + x).where(inside, 0).flatten()
-    # index_select, because the gradient of plain indexing adds in no fixed order on a CPU.
-    patches = stack_levels(levels).index_select(0, rows).masked_fill_(~inside.view(-1, 1), 0)
+    patches = pick_rows(stack_levels(levels), rows).masked_fill_(~inside.view(-1, 1), 0)
     return patches.view(pixels.numel(), -1)

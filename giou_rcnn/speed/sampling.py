@@ -6,6 +6,9 @@ from detectron2.structures import Boxes, pairwise_iou
 from detectron2.utils.memory import retry_if_cuda_oom
 from torch import Tensor
 
+# An attribute of sampled proposals: how many of them, from the first, are foreground.
+FOREGROUND_COUNT = "_foreground_count"
+
 
 def match(matcher: Matcher, objects: Boxes, candidates: Boxes) -> tuple[Tensor, Tensor]:
     """Each candidate's best object, and its label: 1 for positive, 0 for negative, -1 for ignored."""

@@ -11,15 +11,8 @@ from torch import Tensor, nn
 from giou_rcnn.speed.convolutions import is_stock_conv, scale_and_shift
 from giou_rcnn.speed.elementwise import scaled_as
 
-# Other code may read a layer's norm, or read its weight after that weight's gradient is finished.
-KNOWN_PACKAGES: tuple[str, ...] = ("torch", "detectron2", "giou_rcnn")
-
 Attributes = dict[str, Any]
 StandIns = Mapping[nn.Module, Attributes]
-
-
-def is_known_code(model: nn.Module) -> bool:
-    return all(type(module).__module__.partition(".")[0] in KNOWN_PACKAGES for module in model.modules())
 
 
 def large_layers(model: nn.Module) -> list[Any]:
@@ -36,6 +29,15 @@ def stand_in(layer: Any, dtype: torch.dtype, *, fold: bool) -> tuple[Attributes,
         return {"weight": layer.weight.detach().to(dtype)}, None
     scale, shift = scale_and_shift(layer.norm, layer.bias)
     return {"weight": scaled_as(layer.weight, scale, dtype), "bias": shift, "norm": None}, scale
+
+
+def merged(*groups: StandIns) -> StandIns:
+    """Where two name the same attribute of a layer, the later one wins."""
+    result: dict[nn.Module, Attributes] = {}
+    for group in groups:
+        for layer, attributes in group.items():
+            result.setdefault(layer, {}).update(attributes)
+    return result
 
 
 @contextmanager

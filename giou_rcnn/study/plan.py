@@ -29,6 +29,7 @@ _CIRCUMSTANCES = (
     "TEST.EVAL_PERIOD",
     "VIS_PERIOD",
     "CUDNN_BENCHMARK",
+    "GIOU.CUDA_GRAPHS",
 )
 _PASSES = "GIOU.ACCUMULATION_STEPS"
 
@@ -44,6 +45,7 @@ class Plan(msgspec.Struct, frozen=True):
     settings: dict[str, Any]  # what every run shares
     digests: dict[str, str]  # of the labels of "train" and of each in `scored_on`
     images: str = ""  # their folder, if not a usual one
+    former_defaults: dict[str, str] = {}  # overrides that undo a later release's changes
 
     @property
     def extent(self) -> tuple[int, int, int]:

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from detectron2.config import CfgNode
 from detectron2.engine import DefaultTrainer
 from msgspec.structs import replace
 
-from giou_rcnn.config import flatten, read_config
+from giou_rcnn.config import apply_settings, flatten, read_config
 from giou_rcnn.data import Dataset
 from giou_rcnn.engine.catalog import is_registered, load_dataset
 from giou_rcnn.engine.job import PATH_SETTINGS, Job
@@ -16,6 +17,7 @@ from giou_rcnn.engine.job_data import JobData, fit_config, read_job_data
 from giou_rcnn.engine.run_folder import RunFolder
 from giou_rcnn.errors import UserError
 from giou_rcnn.families import family_of
+from giou_rcnn.model_zoo import CONFIGS, find_config
 from giou_rcnn.study.arms import ARM_KEYS, choose_arms, papers_losses
 from giou_rcnn.study.plan import Plan, check_same_study, read_plan, shared_settings
 from giou_rcnn.study.runs import Run, runs_of
@@ -66,12 +68,16 @@ def prepare_study(request: Request, *, trains_here: bool) -> Study:
 
     # A cluster's login node has no GPU, yet must print commands and build the report.
     elsewhere = {} if trains_here else {"MODEL.DEVICE": "cpu"}
-    configs = [Job(config_file, overrides | arm.overrides | elsewhere).config() for arm in arms]
+    jobs = [Job(config_file, overrides | arm.overrides | elsewhere) for arm in arms]
+    configs = [job.config() for job in jobs]
+    jobs[0].device(request.gpus_per_run or (gpus_per_run if gpus_per_run > 1 else None))
     cfg = DefaultTrainer.auto_scale_workers(configs[0], gpus_per_run)
     if not cfg.DATASETS.TRAIN or len(cfg.DATASETS.TEST) != 1:
         raise UserError("A study needs labels to train on and one set to score on: pass --train and --val")
     data = read_job_data(cfg, cfg.DATASETS.TRAIN, [], may_change_classes=True)
-    fit_config(cfg, data, keep_detection_limit="TEST.DETECTIONS_PER_IMAGE" in overrides)
+    fit_config(cfg, data, overrides)
+    kept = _former_defaults(earlier, config_file, overrides, cfg) if earlier else {}
+    apply_settings(cfg, kept)
 
     scored_on, datasets = {"val": cfg.DATASETS.TEST[0]}, {"val": data.test[cfg.DATASETS.TEST[0]]}
     if test := request.test or (earlier and earlier.scored_on.get("test")):
@@ -90,6 +96,7 @@ def prepare_study(request: Request, *, trains_here: bool) -> Study:
         train=list(cfg.DATASETS.TRAIN),
         scored_on=scored_on,
         images=cfg.GIOU.VAL_IMAGES,
+        former_defaults=kept,
         arms=arms,
         seeds=max(request.seeds or 0, earlier.seeds if earlier else 0) or DEFAULT_SEEDS,
         gpus_per_run=gpus_per_run,
@@ -99,6 +106,22 @@ def prepare_study(request: Request, *, trains_here: bool) -> Study:
     if earlier:
         check_same_study(earlier, plan, output)
     return _checked(Study(output, plan, datasets, cfg.MODEL.DEVICE))
+
+
+def _former_defaults(
+    earlier: Plan, config_file: str, overrides: dict[str, Any], cfg: CfgNode
+) -> dict[str, str]:
+    """The study's settings that a later release has changed. Its remaining runs must be like its first."""
+    path, today = find_config(config_file).resolve(), shared_settings(cfg)
+    same_file = path == Path(earlier.config_file).resolve() or config_file == earlier.config_file
+    shipped = same_file and path.is_relative_to(CONFIGS.resolve())
+    return {
+        key: str(value)
+        for key, value in earlier.settings.items()
+        if today.get(key, value) != value
+        and (shipped or key == "INPUT.MASK_FORMAT")
+        and key not in overrides | earlier.overrides
+    }
 
 
 def _still_binding(plan: Plan, request: Request, output: Path) -> Plan | None:

@@ -96,7 +96,9 @@ class Run:
     def _train_command(self) -> list[str]:
         plan = self.plan
         flags = ["--resume", "--config-file", plan.config_file, "--val", plan.scored_on["val"]]
-        settings = plan.overrides | self._own_settings() | {"OUTPUT_DIR": self.folder.path}
+        settings = (
+            plan.former_defaults | plan.overrides | self._own_settings() | {"OUTPUT_DIR": self.folder.path}
+        )
         if len(plan.train) == 1:
             return self._command([*flags, "--train", plan.train[0]], settings)
         return self._command(flags, {"DATASETS.TRAIN": tuple(plan.train)} | settings)

@@ -39,9 +39,10 @@ def predictor(mask_run):
     return Predictor(mask_run, 0.3, ["TEST.DETECTIONS_PER_IMAGE", 8])
 
 
-def test_a_path_a_pil_image_and_an_array_give_what_the_model_gives(predictor, tmp_path):
+def test_a_path_a_pil_image_and_an_array_give_what_the_model_gives(device, mask_run, tmp_path):
     import torch
 
+    predictor = Predictor(mask_run, 0.3, ["TEST.DETECTIONS_PER_IMAGE", 8, "MODEL.DEVICE", device])
     path = save(tmp_path / "a.png", 128, 160)
     resized = np.array(Image.open(path).resize((80, 64), Image.Resampling.BILINEAR))
     with torch.no_grad():

@@ -99,10 +99,16 @@ def test_twenty_kills_at_random_moments_lose_nothing(train, tmp_path):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"MODEL.RESNETS.NORM": "BN"}, {"GIOU.PRECISION": "bf16"}, {"GIOU.PRECISION": "fp16"}, {"SEED": -1}],
+    [
+        {"MODEL.RESNETS.NORM": "BN"},
+        {"GIOU.PRECISION": "bf16"},
+        {"GIOU.PRECISION": "fp16"},
+        {"SEED": -1},
+        {"config": MASK},
+    ],
     ids=str,
 )
-def test_resume_passes_over_a_damaged_checkpoint_and_is_exact(train, tmp_path, settings):
+def test_resume_passes_over_a_damaged_checkpoint_and_is_exact(device, train, tmp_path, settings):
     settings = settings | {"SOLVER.CHECKPOINT_PERIOD": 1, "DATASETS.TEST": ()}
     assert train(**settings) == 0
     folder = RunFolder(train.output)

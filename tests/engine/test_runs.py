@@ -1,3 +1,4 @@
+import functools
 import json
 
 import pytest
@@ -215,7 +216,7 @@ def test_a_data_set_registered_in_python_trains(train):
 
 
 @pytest.mark.parametrize("accelerate", [True, False])
-def test_divergence_is_reported_and_never_saved(train, capsys, accelerate):
+def test_divergence_is_reported_and_never_saved(device, train, capsys, accelerate):
     settings = {"GIOU.ACCELERATE": accelerate, "SOLVER.CHECKPOINT_PERIOD": 1}
     assert train(**settings) == 0
     good = weights_of(train.output / "model_final.pth")
@@ -307,3 +308,19 @@ def test_a_run_that_trains_in_bf16_is_scored_and_predicts_in_fp32(train, tmp_pat
     )
     assert by_default == found["fp32"]
     assert all(default != reduced for default, reduced in zip(by_default, found["bf16"], strict=True))
+
+
+def test_the_compiled_backbone_makes_the_same_updates(train, tmp_path, monkeypatch):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)  # Inductor would take minutes
+
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend, fullgraph=True))
+    settings = {"SOLVER.MAX_ITER": 2, "INPUT.MIN_SIZE_TRAIN": (64,)}
+    assert train(output=tmp_path / "plain", **settings) == 0
+    assert not graphs
+    assert train(**settings, **{"GIOU.COMPILE": True}) == 0
+    assert len(graphs) == 1
+    assert_same_weights(tmp_path / "plain/model_final.pth", train.output / "model_final.pth", atol=1e-6)

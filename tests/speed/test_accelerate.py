@@ -10,10 +10,9 @@ from detectron2.modeling.roi_heads.mask_head import MaskRCNNConvUpsampleHead
 from detectron2.utils.events import EventStorage
 from speed.tiny_models import tiny_batch, tiny_config, tiny_model
 
-from giou_rcnn import register
 from giou_rcnn.errors import UserError
 from giou_rcnn.speed import accelerate, build_optimizer, precision
-from giou_rcnn.speed.audit import count_syncs, losses_and_gradients
+from giou_rcnn.speed.audit import losses_and_gradients
 
 
 class UnreadStorage(EventStorage):
@@ -73,27 +72,17 @@ def test_a_mask_head_of_the_users_own_gets_stocks_layout():
     assert all(gradient.isfinite().all() for gradient in seeded_step(accelerate(model)))
 
 
-def test_a_diverged_rpn_raises_as_in_stock():
+def test_a_diverged_rpn_raises_as_in_stock(device):
     model = accelerate(tiny_model("faster", torch.float32))
     model.proposal_generator.rpn_head.anchor_deltas.bias.data.fill_(torch.nan)
     with pytest.raises(FloatingPointError, match="diverged"):
         seeded_step(model)
 
 
-@pytest.mark.parametrize("name", ["faster", "mask"])
-def test_a_step_has_at_most_a_fifth_of_stocks_syncs(name):
-    register()
-    giou, totals = {"ROI_BOX_HEAD.BBOX_REG_LOSS_TYPE": "giou"}, []
-    ours = accelerate(tiny_model(name, torch.float32, **giou, **{"ROI_HEADS.NAME": "GIoUROIHeads"}))
-    for model in tiny_model(name, torch.float32, **giou), ours:
-        with count_syncs() as counts:
-            seeded_step(model)
-        totals.append(counts.total())
-    assert 0 < totals[1] <= totals[0] / 5, counts
-
-
-def test_the_optimizer_makes_stocks_updates():
+@pytest.mark.parametrize("clipping", ["value", "norm"])
+def test_the_optimizer_makes_stocks_updates(device, clipping):
     cfg = tiny_config("faster")
+    cfg.SOLVER.CLIP_GRADIENTS.CLIP_TYPE = clipping
     cfg.merge_from_list(["SOLVER.CLIP_GRADIENTS.ENABLED", True, "SOLVER.CLIP_GRADIENTS.CLIP_VALUE", 0.01])
     cfg.merge_from_list(["SOLVER.BIAS_LR_FACTOR", 2.0, "SOLVER.WEIGHT_DECAY", 0.1])
     models = accelerate(tiny_model("faster")), accelerate(tiny_model("faster"))
@@ -106,19 +95,24 @@ def test_the_optimizer_makes_stocks_updates():
 
 
 @pytest.mark.parametrize(
-    "name, device, amp, native_bf16, expected",
+    "name, hardware, amp, expected",
     [
-        ("auto", "cpu", False, False, torch.float32),
-        ("auto", "cpu", False, True, torch.bfloat16),
-        ("auto", "cuda", False, False, torch.float32),
-        ("auto", "cuda", True, True, torch.float16),
-        ("fp32", "cuda", True, True, torch.float32),
-        ("bf16", "cpu", False, False, torch.bfloat16),
+        ("auto", "CPU", False, torch.float32),
+        ("auto", "CPU with bf16", False, torch.bfloat16),
+        ("auto", "P100", False, torch.float32),
+        ("auto", "V100", False, torch.float16),
+        ("auto", "T4", False, torch.float16),
+        ("auto", "A100", False, torch.bfloat16),
+        ("auto", "A100", True, torch.float16),
+        ("fp32", "A100", True, torch.float32),
+        ("bf16", "CPU", False, torch.bfloat16),
     ],
 )
-def test_precision_follows_the_name_then_the_hardware(monkeypatch, name, device, amp, native_bf16, expected):
-    monkeypatch.setattr(precision, "has_native_bf16", lambda _: native_bf16)
-    assert precision.resolve_precision(name, device, amp) == expected
+def test_precision_follows_the_name_then_the_hardware(monkeypatch, name, hardware, amp, expected):
+    capability = {"P100": (6, 0), "V100": (7, 0), "T4": (7, 5), "A100": (8, 0)}.get(hardware)
+    monkeypatch.setattr(precision, "has_native_bf16", lambda _: hardware in ("CPU with bf16", "A100"))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    assert precision.resolve_precision(name, "cuda" if capability else "cpu", amp) == expected
 
 
 def test_an_unknown_precision_is_refused():

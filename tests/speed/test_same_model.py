@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+from detectron2.structures import BitMasks
 from detectron2.utils.events import EventStorage
 from speed.tiny_models import CONFIGS, tiny_batch, tiny_image, tiny_model
 from torch.nn.parallel import DistributedDataParallel
@@ -25,7 +26,7 @@ def assert_same_step(stock, batch):
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_losses_and_gradients_match_stock(name):
+def test_losses_and_gradients_match_stock(device, name):
     assert_same_step(tiny_model(name), tiny_batch())
 
 
@@ -40,18 +41,31 @@ def test_losses_and_gradients_match_stock(name):
         {"RPN.BOUNDARY_THRESH": 0, "RPN.BATCH_SIZE_PER_IMAGE": 4096, "ROI_HEADS.BATCH_SIZE_PER_IMAGE": 64},
         {"ROI_HEADS.IOU_THRESHOLDS": [0.1, 0.5], "ROI_HEADS.IOU_LABELS": [0, -1, 1]},
         {"ROI_MASK_HEAD.CLS_AGNOSTIC_MASK": True, "RESNETS.STRIDE_IN_1X1": False, "RESNETS.NUM_GROUPS": 2},
+        {
+            "ROI_BOX_HEAD.POOLER_SAMPLING_RATIO": 2,
+            "ROI_MASK_HEAD.POOLER_SAMPLING_RATIO": 2,
+            "FPN.FUSE_TYPE": "avg",
+        },
     ],
-    ids=["rpn_loss", "too_few_candidates", "ignored_proposals", "agnostic_resnext"],
+    ids=["rpn_loss", "too_few_candidates", "ignored_proposals", "agnostic_resnext", "fixed_sampling"],
 )
-def test_other_settings_match_stock(overrides):
+def test_other_settings_match_stock(device, overrides):
     assert_same_step(tiny_model("mask", **overrides), tiny_batch())
 
 
-def test_a_batch_without_objects_matches_stock():
+@pytest.mark.parametrize("rois", [4, 64], ids=["fewer_rois_than_masks", "more_rois_than_masks"])
+def test_bitmasks_beside_polygons_match_stock(device, rois):
+    batch = tiny_batch()
+    truth = batch[0]["instances"]
+    truth.gt_masks = BitMasks.from_polygon_masks(truth.gt_masks, *truth.image_size)
+    assert_same_step(tiny_model("mask", **{"ROI_HEADS.BATCH_SIZE_PER_IMAGE": rois}), batch)
+
+
+def test_a_batch_without_objects_matches_stock(device):
     assert_same_step(tiny_model("mask"), [tiny_image(67, 53, [])])
 
 
-def test_the_giou_head_matches_its_plain_self_and_logs_the_same():
+def test_the_giou_head_matches_its_plain_self_and_logs_the_same(device):
     register()
     plain = tiny_model(
         "mask", **{"ROI_HEADS.NAME": "GIoUROIHeads", "ROI_BOX_HEAD.BBOX_REG_LOSS_TYPE": "giou"}
@@ -66,7 +80,7 @@ def test_the_giou_head_matches_its_plain_self_and_logs_the_same():
 
 
 @pytest.mark.parametrize("name", ["mask", "cascade", "c4"])
-def test_detections_match_stock(name):
+def test_detections_match_stock(device, name):
     stock = tiny_model(name).eval()
     with torch.no_grad(), float64_nms():
         found = [
@@ -80,7 +94,7 @@ def test_detections_match_stock(name):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_under_autocast_every_parameter_has_its_gradient(dtype):
+def test_under_autocast_every_parameter_has_its_gradient(device, dtype):
     stock = tiny_model("mask", torch.float32)
     batch = tiny_batch()[:1]
     actual = losses_and_gradients(accelerate(copy.deepcopy(stock)), batch, dtype)
@@ -93,9 +107,9 @@ def test_under_autocast_every_parameter_has_its_gradient(dtype):
     assert max(error for name, error in errors.items() if "rpn" in name) < 0.2
 
 
-def test_under_autocast_boxes_and_scores_are_fp32():
+def test_under_autocast_boxes_and_scores_are_fp32(device):
     model = accelerate(tiny_model("mask", torch.float32)).eval()
-    with torch.no_grad(), autocast("cpu", torch.bfloat16):
+    with torch.no_grad(), autocast(device, torch.bfloat16):
         (found,) = model.inference(tiny_batch()[:1], do_postprocess=False)
     for values in found.pred_boxes.tensor, found.scores:
         assert values.dtype == torch.float32

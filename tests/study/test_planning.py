@@ -1,12 +1,16 @@
 import json
 import shlex
+import shutil
 
 import pytest
 import torch
+from tiny import FASTER, NARROW
 
+from giou_rcnn import model_zoo
 from giou_rcnn.data.synthetic import generate_shapes
 from giou_rcnn.errors import UserError
 from giou_rcnn.families import RCNN
+from giou_rcnn.study import planning
 from giou_rcnn.study.arms import choose_arms
 from giou_rcnn.study.runner import divide_machine
 
@@ -142,3 +146,27 @@ def test_what_no_run_has_acted_on_can_be_taken_back(study, capsys):
 def test_a_test_set_that_was_trained_on_is_refused(study, capsys):
     assert study(f"--print-commands --test {study.data / 'train.json'}") == 1
     assert "--test has the images of --train" in capsys.readouterr().err
+
+
+def test_a_study_keeps_its_settings_when_a_release_changes_its_shipped_config(
+    study, tmp_path, monkeypatch, capsys
+):
+    configs = shutil.copytree(model_zoo.CONFIGS, tmp_path / "configs")
+    for module in model_zoo, planning:
+        monkeypatch.setattr(module, "CONFIGS", configs)
+    study.simulate({"l1": 0.1, "giou": 0.1}, seeds=2, leave_out=[("giou", 1)])
+    quick = model_zoo.find_config(FASTER)
+    quick.write_text(quick.read_text().replace("SOLVER:", "SOLVER:\n  MOMENTUM: 0.5"))
+    for repeat in study, study.again:
+        capsys.readouterr()
+        assert repeat("--print-commands") == 0
+        assert "SOLVER.MOMENTUM 0.9" in capsys.readouterr().out
+    assert study("--print-commands", **{"SOLVER.MOMENTUM": 0.5}) == 1
+
+
+def test_a_study_refuses_gpus_that_are_not_there(study, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.delitem(NARROW, "MODEL.DEVICE")
+    assert study("--num-gpus 2") == 1
+    assert "asks for GPUs" in capsys.readouterr().err
+    assert study("--num-gpus 2 --print-commands") == 0

@@ -10,7 +10,7 @@ from giou_rcnn.config import default_config
 from giou_rcnn.engine.history import MeanStorage
 from giou_rcnn.modeling.yolo.anchors import Anchors
 from giou_rcnn.modeling.yolo.losses import YOLOLosses
-from giou_rcnn.speed.audit import count_syncs
+from giou_rcnn.speed.audit import DeviceWork
 
 SIDE, CLASSES, IGNORE = 64, 3, 0.3
 SHAPES = torch.tensor(default_config().MODEL.YOLO.ANCHORS, dtype=torch.float64) / 6
@@ -91,11 +91,16 @@ def test_losses_and_gradients_are_those_of_darknets_loops(loss):
 
 @pytest.mark.parametrize("loss", ["mse", "iou", "giou"])
 @pytest.mark.parametrize("counts", [[0, 0], [4, 9]])
-def test_wild_outputs_and_empty_batches_stay_finite_without_a_sync(loss, counts):
+def test_wild_outputs_and_empty_batches_stay_finite_without_a_sync(cuda, loss, counts):
     outputs, boxes, classes = random_batch(counts)
-    outputs = (300 * outputs).detach().float().requires_grad_()
-    with MeanStorage(), count_syncs() as syncs:
-        total = sum(YOLOLosses(loss, 1, 0.7)(outputs, Anchors(SHAPES.float(), SIDE), boxes, classes).values())
+    outputs = (300 * outputs).detach().float().cuda().requires_grad_()
+    boxes, classes, shapes = (
+        [own.cuda() for own in boxes],
+        [own.cuda() for own in classes],
+        SHAPES.float().cuda(),
+    )
+    with MeanStorage(), DeviceWork() as work:
+        total = sum(YOLOLosses(loss, 1, 0.7)(outputs, Anchors(shapes, SIDE), boxes, classes).values())
         total.backward()
     assert total.isfinite() and outputs.grad.isfinite().all()
-    assert not syncs
+    assert work.launches.total() and not work.syncs.total()

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+import torch
 from detectron2 import solver
 from detectron2.config import CfgNode
 from detectron2.utils.env import seed_all_rng
@@ -12,13 +13,14 @@ from detectron2.utils.env import seed_all_rng
 from benchmarks.sides import Steps
 from giou_rcnn import speed
 from giou_rcnn.engine.batches import TrainingBatches
+from giou_rcnn.engine.devices import tune_own_process
 from giou_rcnn.engine.job_data import read_job_data
 from giou_rcnn.engine.loader import load
 from giou_rcnn.engine.predictor import Predictor
 from giou_rcnn.engine.run_folder import read_trained
 from giou_rcnn.engine.trainer import Trainer
 from giou_rcnn.engine.weights import make_model
-from giou_rcnn.speed import stand_ins, winograd
+from giou_rcnn.speed import patching, winograd
 
 PARTS = (*speed.REWRITES, "winograd", "allocator", "optimizer", "early_update")
 
@@ -30,13 +32,14 @@ def training_batches(cfg: CfgNode) -> TrainingBatches:
 def training(cfg: CfgNode, without: str = "") -> Steps:
     """The calls that tools/train_net.py makes, leaving out one of PARTS if asked to."""
     if without != "allocator":
-        speed.tune_process()
+        tune_own_process(cfg)
+    torch.backends.cudnn.deterministic = not cfg.CUDNN_BENCHMARK
     if without == "winograd":
         winograd.FEWEST_CHANNELS = sys.maxsize
     if without == "optimizer":
         speed.build_optimizer = solver.build_optimizer
     if without == "early_update":
-        stand_ins.KNOWN_PACKAGES = ()
+        patching.KNOWN_PACKAGES = ()
     seed_all_rng(cfg.SEED)
     plain = cfg.clone()
     plain.GIOU.ACCELERATE = False
@@ -44,7 +47,9 @@ def training(cfg: CfgNode, without: str = "") -> Steps:
     speed.accelerate(model, [name for name in speed.REWRITES if name != without])
     trainer = Trainer(cfg, model, training_batches(cfg))
     with (
-        load(trainer.batches, range(cfg.SOLVER.MAX_ITER), cfg.DATALOADER.NUM_WORKERS) as batches,
+        load(
+            trainer.batches, range(cfg.SOLVER.MAX_ITER), cfg.DATALOADER.NUM_WORKERS, cfg.MODEL.DEVICE
+        ) as batches,
         trainer.storage,
     ):
         yield
@@ -55,7 +60,7 @@ def training(cfg: CfgNode, without: str = "") -> Steps:
 
 def inference(cfg: CfgNode, files: Sequence[Path], baked: bool = True) -> Steps:
     if not baked:
-        stand_ins.KNOWN_PACKAGES = ()
+        patching.KNOWN_PACKAGES = ()
     overrides = [
         "MODEL.DEVICE",
         cfg.MODEL.DEVICE,
@@ -71,6 +76,7 @@ def inference(cfg: CfgNode, files: Sequence[Path], baked: bool = True) -> Steps:
         cfg.INPUT.MAX_SIZE_TEST,
     ]
     predictor = Predictor(cfg.MODEL.WEIGHTS, cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST, overrides)
+    tune_own_process(predictor.cfg)  # as `predict` does
     yield
     for file in itertools.cycle(files):
         predictor(file)

@@ -17,7 +17,6 @@ from unittest import mock
 
 import torch
 from detectron2.config import CfgNode
-from detectron2.modeling import GeneralizedRCNN
 
 Steps = Generator[None, None, None]
 
@@ -38,18 +37,6 @@ def _advance(steps: int) -> float:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter() - start
-
-
-def _syncs() -> int:
-    from giou_rcnn.speed.audit import count_syncs  # only now, so that it is not in stock's memory
-
-    def forget_the_loader(module: torch.nn.Module, _: Any) -> None:
-        if isinstance(module, GeneralizedRCNN):  # the batch was made on the host, where nothing waits
-            counts.clear()
-
-    with count_syncs() as counts, torch.nn.modules.module.register_module_forward_pre_hook(forget_the_loader):
-        next(_steps)
-    return counts.total()
 
 
 def _peak_megabytes() -> float:
@@ -76,9 +63,6 @@ class Side:
 
     def seconds(self, steps: int) -> float:
         return self.call(_advance, steps)
-
-    def syncs(self) -> int:
-        return self.call(_syncs)
 
     def peak_megabytes(self) -> float:
         return self.call(_peak_megabytes)

@@ -24,6 +24,7 @@ PathManager.set_logging(False)  # iopath's telemetry fails with a traceback
 def _as_stock(cfg: CfgNode) -> CfgNode:
     cfg = cfg.clone()
     cfg.defrost()
+    cfg.SOLVER.CLIP_GRADIENTS.ENABLED = False  # stock's is slow, and off by default
     cfg.MODEL.ROI_HEADS.NAME = cfg.MODEL.ROI_HEADS.NAME.replace("GIoU", "Standard")
     return cfg
 

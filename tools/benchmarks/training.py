@@ -25,7 +25,7 @@ from giou_rcnn.engine.settings import take_input_settings
 from giou_rcnn.engine.weights import make_model
 from giou_rcnn.speed import accelerate
 from giou_rcnn.speed.audit import losses_and_gradients, relative_errors
-from giou_rcnn.speed.precision import resolve_precision
+from giou_rcnn.speed.precision import PRECISIONS, resolve_precision
 
 CASES = {
     "faster-quick": "GIoU/quick_schedules/faster_rcnn_R_50_FPN_giou.yaml",
@@ -52,16 +52,24 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--shares-of", choices=CASES, default="mask-quick", help="the case to time without each rewrite")
     add("--batches", type=int, nargs="+", help="batch sizes (default: 2, and 16 on CUDA)")
     add("--turns", type=int, default=3, help="timed turns of each side")
+    add(
+        "--precisions", nargs="+", choices=PRECISIONS, help="default: fp32, and the one that `auto` trains in"
+    )
+    add("--warm-up", type=int, help="untimed training steps at a batch of 2 (default: 0, and 150 on CUDA)")
+    add("--set", nargs="+", default=[], metavar="KEY VALUE", help="config overrides for both sides")
     args = parser.parse_args(argv)
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no CUDA device")
     args.batches = args.batches or ([2] if args.device == "cpu" else [2, 16])
+    args.precisions = args.precisions or _precisions(args.device)
+    if args.warm_up is None:  # cuDNN chooses kernels for each new shape, on both sides
+        args.warm_up = 150 if args.device == "cuda" else 0
     return args
 
 
 def _config(args: argparse.Namespace, case: str, batch: int = 2, precision: str = "fp32") -> CfgNode:
     overrides = ["MODEL.WEIGHTS", args.weights, "MODEL.DEVICE", args.device, "GIOU.PRECISION", precision]
-    overrides += ["DATASETS.TRAIN", [str(args.data.absolute())], "DATASETS.TEST", [], "SEED", 0]
+    overrides += ["DATASETS.TRAIN", [str(args.data.absolute())], "DATASETS.TEST", [], "SEED", 0, *args.set]
     cfg = load_config(CASES[case], [*overrides, "SOLVER.IMS_PER_BATCH", batch, "SOLVER.BASE_LR", batch / 800])
     if args.device == "cpu":  # workers would load during the other side's turn, off the clock
         cfg.DATALOADER.NUM_WORKERS = 0
@@ -84,12 +92,15 @@ def _our_training(cfg: CfgNode, without: str = "") -> Starting:
 
 def _precisions(device: str) -> list[str]:
     """fp32, and the default for training where that is something else."""
-    default = resolve_precision("auto", device)
-    return ["fp32"] + (["bf16"] if default == torch.bfloat16 else ["fp16"] if device == "cuda" else [])
+    return [
+        name
+        for name, dtype in PRECISIONS.items()
+        if dtype in (torch.float32, resolve_precision("auto", device))
+    ]
 
 
 def _steps_per_turn(cfg: CfgNode) -> int:
-    return 20 if cfg.MODEL.DEVICE == "cuda" else 1 if cfg.INPUT.MIN_SIZE_TEST >= 600 else 3
+    return 40 if cfg.MODEL.DEVICE == "cuda" else 1 if cfg.INPUT.MIN_SIZE_TEST >= 600 else 3
 
 
 def _take_turns(running: Sequence[sides.Side], turns: int, steps: int) -> list[float]:
@@ -124,9 +135,11 @@ def _check_equality(args: argparse.Namespace) -> None:
 
 def _time_training(args: argparse.Namespace, case: str, batch: int) -> None:
     """All precisions take turns together, since our default is also compared with stock's, which is fp32."""
-    configs = {name: _config(args, case, batch, name) for name in _precisions(args.device)}
-    steps, batches = _steps_per_turn(configs["fp32"]), our_sides.training_batches(configs["fp32"])
-    files = [Path(file) for step in range(args.turns * steps + 2) for file in batches.files(step)]
+    configs = {name: _config(args, case, batch, name) for name in args.precisions}
+    first = configs[args.precisions[0]]
+    steps, batches = _steps_per_turn(first), our_sides.training_batches(first)
+    warm_up = args.warm_up * 2 // batch  # as many images at any batch size
+    files = [Path(file) for step in range(warm_up + args.turns * steps + 2) for file in batches.files(step)]
     with ExitStack() as stack:
         running = [
             stack.enter_context(side)
@@ -136,6 +149,8 @@ def _time_training(args: argparse.Namespace, case: str, batch: int) -> None:
                 _our_training(cfg),
             )
         ]
+        for side in running:
+            side.seconds(warm_up)
         times = _take_turns(running, args.turns, steps)
         for place, precision in enumerate(configs):
             pair = slice(2 * place, 2 * place + 2)
@@ -145,12 +160,10 @@ def _time_training(args: argparse.Namespace, case: str, batch: int) -> None:
                 f"{case}, batch {batch}, {precision}",
                 f"{slow:.3f} / {fast:.3f}",
                 f"{slow / fast:.2f}x",
-                f"{times[0] / fast:.2f}x",
+                f"{times[0] / fast:.2f}x" if args.precisions[0] == "fp32" else "",
                 f"{large:.0f} / {small:.0f} ({small / large:.2f}x)",
                 f"{stock.start_up:.1f} / {ours.start_up:.1f}",
                 f"{stock.first_step:.1f} / {ours.first_step:.1f}",
-                # Counting takes a step of its own, which is dear at full size on a CPU.
-                f"{stock.syncs()} / {ours.syncs()}" if steps > 1 else "",
             )
 
 
@@ -221,7 +234,7 @@ def main(argv: Sequence[str]) -> None:
             "Start-up, s",
             "First step, s",
         )
-        _print_header("Training, stock / ours", "Case", *columns, "Syncs")
+        _print_header("Training, stock / ours", "Case", *columns)
         for case, batch in itertools.product(args.cases, args.batches):
             _time_training(args, case, batch)
     if "inference" in args.parts and not args.runs:
@@ -230,12 +243,10 @@ def main(argv: Sequence[str]) -> None:
         _print_header(
             "Inference, stock in fp32 / ours", "Run", "Image, s", "Speed-up", "Start-up, s", "First image, s"
         )
-        for run, full_size, precision in itertools.product(
-            args.runs, (False, True), _precisions(args.device)
-        ):
+        for run, full_size, precision in itertools.product(args.runs, (False, True), args.precisions):
             _time_inference(args, run, full_size, precision)
     if "shares" in args.parts:
-        for precision in _precisions(args.device):
+        for precision in args.precisions:
             title = f"{args.shares_of}, {precision}, without / with one rewrite"
             _print_header(title, "Rewrite", "Step, s", "Time", "Memory")
             _time_shares(args, precision)

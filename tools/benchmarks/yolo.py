@@ -48,16 +48,15 @@ def _time(args: argparse.Namespace, loss: str) -> str:
     def step() -> None:
         optimizer.zero_grad()
         with in_precision(cfg):
-            total = sum(model(batch).values())
+            total = torch.stack(list(model(batch).values())).sum()
         total.backward()
         optimizer.step()
 
     def losses_alone() -> None:
         boxes, classes = [truth.gt_boxes.tensor for truth in truths], [truth.gt_classes for truth in truths]
         anchors = Anchors(model.get_buffer("anchor_shapes"), SIDE)
-        sum(
-            vars(model)["losses"](outputs.pop().requires_grad_(), anchors, boxes, classes).values()
-        ).backward()
+        losses = vars(model)["losses"](outputs.pop().requires_grad_(), anchors, boxes, classes)
+        torch.stack(list(losses.values())).sum().backward()
 
     with MeanStorage():
         turns = [(_seconds(step), _seconds(losses_alone)) for _ in range(args.turns + 1)]

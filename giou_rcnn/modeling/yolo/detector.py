@@ -87,14 +87,14 @@ class YOLOv3(nn.Module):
             return self.inference(batched_inputs)
         outputs, anchors, shifts = self._run(batched_inputs)
         truths = [sample["instances"] for sample in batched_inputs]
-        boxes = [truth.gt_boxes.tensor + shift for truth, shift in zip(truths, shifts, strict=True)]
-        classes = [truth.gt_classes for truth in truths]
-        return self.losses(outputs, anchors, self._on_device(boxes), self._on_device(classes))
+        boxes = self._on_device([truth.gt_boxes.tensor for truth in truths])
+        boxes = [own + shift for own, shift in zip(boxes, shifts, strict=True)]
+        return self.losses(outputs, anchors, boxes, self._on_device([truth.gt_classes for truth in truths]))
 
     def inference(self, batched_inputs: Inputs, do_postprocess: bool = True) -> list[Any]:
         outputs, anchors, shifts = self._run(batched_inputs)
         results = []
-        for index, (sample, shift) in enumerate(zip(batched_inputs, self._on_device(shifts), strict=True)):
+        for index, (sample, shift) in enumerate(zip(batched_inputs, shifts, strict=True)):
             height, width = size = sample["image"].shape[-2:]
             found = self._detect(outputs[index], anchors, shift, size)
             if do_postprocess:
@@ -121,7 +121,7 @@ class YOLOv3(nn.Module):
             squares.append(F.pad(image.to(self.pixel_mean.dtype), margins, value=GREY))
             shifts.append(torch.stack([torch.as_tensor(margin) for margin in (left, top, left, top)]))
         features = self.backbone((torch.stack(squares) - self.pixel_mean) / self.pixel_std)
-        return self.head(list(features.values())), Anchors(self.anchor_shapes, side), shifts
+        return self.head(list(features.values())), Anchors(self.anchor_shapes, side), self._on_device(shifts)
 
     def _detect(self, outputs: Tensor, anchors: Anchors, shift: Tensor, size: tuple[int, int]) -> Instances:
         """A box may be found as several classes, since each has a sigmoid of its own."""
