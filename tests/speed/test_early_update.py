@@ -3,6 +3,7 @@ import weakref
 from unittest import mock
 
 import pytest
+import tiny
 import torch
 from detectron2 import solver
 from speed.tiny_models import tiny_batch, tiny_config, tiny_model
@@ -11,6 +12,11 @@ from tiny import assert_same_weights
 from giou_rcnn.speed import accelerate, baking, build_optimizer, early_update
 from giou_rcnn.speed.audit import losses_and_gradients
 from giou_rcnn.speed.stand_ins import standing_in
+
+
+@pytest.fixture(autouse=True)
+def unclipped(monkeypatch):
+    monkeypatch.setitem(tiny.NARROW, "SOLVER.CLIP_GRADIENTS.ENABLED", False)
 
 
 def train_both_ways(name, settings, dtype=torch.float64, compute=torch.float64, steps=3, prepare=None):
