@@ -14,11 +14,12 @@ test: setup
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 setup: $(INSTALLED)
 
-$(INSTALLED): .python-version requirements.lock pyproject.toml giou_rcnn/detectron2_mends.py
+$(INSTALLED): .python-version requirements.lock pyproject.toml giou_rcnn/plugin/detectron2_mends.py
 	tools/create_env.sh .venv --group dev --editable .
 	$(BIN)/giou-rcnn install-detectron2
 	touch $@

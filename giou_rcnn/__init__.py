@@ -6,7 +6,7 @@ Importing this package loads neither torch nor Detectron2: each public name is i
 import importlib
 from typing import Any
 
-from giou_rcnn.registration import register
+from giou_rcnn.plugin.registration import register
 
 __all__ = ["Predictor", "accelerate", "add_giou_config", "load_config", "register", "setup_environment"]
 
@@ -14,10 +14,10 @@ __all__ = ["Predictor", "accelerate", "add_giou_config", "load_config", "registe
 setup_environment = register
 
 _HOMES = {
-    "Predictor": "giou_rcnn.engine.predictor",
+    "Predictor": "giou_rcnn.predict.predictor",
     "accelerate": "giou_rcnn.speed",
-    "add_giou_config": "giou_rcnn.config",
-    "load_config": "giou_rcnn.config",
+    "add_giou_config": "giou_rcnn.config.defaults",
+    "load_config": "giou_rcnn.config.files",
 }
 
 

@@ -4,10 +4,11 @@ from pathlib import Path
 
 from PIL import Image
 
+from giou_rcnn.checkpoint.run_folder import new_numbered_folder
 from giou_rcnn.data.synthetic import generate_shapes
-from giou_rcnn.engine.job import Job
-from giou_rcnn.engine.predictor import Predictor
-from giou_rcnn.engine.run_folder import new_numbered_folder
+from giou_rcnn.engine.job import run_job
+from giou_rcnn.engine.request import JobRequest
+from giou_rcnn.predict.predictor import Predictor
 
 CONFIG = "GIoU/quick_schedules/faster_rcnn_R_50_FPN_giou.yaml"
 IMAGE_SIZE = 128
@@ -33,7 +34,7 @@ def run_demo(output: Path, steps: int) -> Path:
         "SOLVER.STEPS": (steps * 4 // 5,),
         "SOLVER.CHECKPOINT_PERIOD": 0,
     }
-    Job(CONFIG, overrides)()
+    run_job(JobRequest(CONFIG, overrides))
 
     predictor = Predictor(folder / "run")
     sheet = Image.new("RGB", (COLUMNS * DRAWN_SIZE, ROWS * DRAWN_SIZE))

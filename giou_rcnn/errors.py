@@ -1,4 +1,6 @@
-"""The error that the command line prints as one message, without a traceback."""
+"""The errors that the command line prints as one message. Any other keeps its traceback."""
+
+import traceback
 
 
 class UserError(ValueError):
@@ -11,3 +13,9 @@ class Diverged(UserError):
     """Training ruined the weights. It has its own exit status, since running it again would not help."""
 
     exit_status = 3
+
+
+def modules_behind(error: BaseException) -> list[str]:
+    """The modules that the error passed through, starting with the one that raised it."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return [frame.f_globals.get("__name__", "") for frame in reversed(frames)]

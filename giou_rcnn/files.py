@@ -32,3 +32,8 @@ def write_json(path: Path, value: Any, indent: int = 2) -> None:
     with atomic_write(path) as stream:
         stream.write(msgspec.json.format(encoded, indent=indent) if indent else encoded)
         stream.write(b"\n")
+
+
+def as_text(value: object) -> str:
+    """A file's name may hold bytes that are not UTF-8, which JSON cannot."""
+    return os.fsencode(str(value)).decode(errors="backslashreplace")

@@ -10,12 +10,11 @@ import ctypes
 from unittest import mock
 
 import torch
+from benchmarks.audit import INDEXING, makes_host_wait
 from torch.nn import functional as F
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
-
-from giou_rcnn.speed.audit import INDEXING, makes_host_wait
 
 aten = torch.ops.aten
 CUDA = torch.device("cuda", 0)

@@ -9,10 +9,11 @@ from tiny import FASTER, narrow, words
 
 import giou_rcnn
 from giou_rcnn.cli import main
-from giou_rcnn.config import flatten, load_config
+from giou_rcnn.config.files import load_config
+from giou_rcnn.config.overrides import flatten
+from giou_rcnn.config.shipped import CONFIGS, config_names
 from giou_rcnn.errors import UserError
 from giou_rcnn.families import RCNN, YOLO
-from giou_rcnn.model_zoo import CONFIGS, config_names
 
 giou_rcnn.register()
 
@@ -33,8 +34,12 @@ def differences(first, second):
 @pytest.mark.parametrize("loss", ["iou", "giou"])
 def test_siblings_differ_only_in_the_loss(recipe, loss):
     baseline, sibling = load_config(recipe.format("smooth_l1")), load_config(recipe.format(loss))
-    assert differences(baseline, sibling) == {RCNN.loss, RCNN.loss_weight}
-    assert [flatten(cfg)[key] for cfg in (baseline, sibling) for key in (RCNN.loss, RCNN.loss_weight)] == [
+    assert differences(baseline, sibling) == {RCNN.box_loss.key, RCNN.box_loss.weight_key}
+    assert [
+        flatten(cfg)[key]
+        for cfg in (baseline, sibling)
+        for key in (RCNN.box_loss.key, RCNN.box_loss.weight_key)
+    ] == [
         "smooth_l1",
         1,
         loss,
@@ -48,8 +53,8 @@ def test_yolo_siblings_differ_only_in_the_loss(data, loss):
     baseline, sibling = (
         model_zoo.get_config(f"GIoU/YOLOv3/yolov3_{data}_{own}.yaml") for own in ("mse", loss)
     )
-    assert differences(baseline, sibling) - {YOLO.loss_weight} == {YOLO.loss}
-    assert [flatten(cfg)[YOLO.loss] for cfg in (baseline, sibling)] == ["mse", loss]
+    assert differences(baseline, sibling) - {YOLO.box_loss.weight_key} == {YOLO.box_loss.key}
+    assert [flatten(cfg)[YOLO.box_loss.key] for cfg in (baseline, sibling)] == ["mse", loss]
 
 
 @pytest.mark.parametrize(
@@ -63,7 +68,7 @@ def test_yolo_siblings_differ_only_in_the_loss(data, loss):
 def test_baselines_are_stocks_but_for_the_head(ours, stock):
     assert differences(model_zoo.get_config(ours), model_zoo.get_config(stock)) == {
         "MODEL.ROI_HEADS.NAME",
-        RCNN.loss_weight,
+        RCNN.box_loss.weight_key,
     }
 
 
@@ -109,9 +114,23 @@ def test_detectron2s_weights_keep_theirs_on_any_config():
 def test_overrides_are_read_as_their_settings_type():
     cfg = load_config(
         COCO_GIOU,
-        [RCNN.loss_weight, "5", "SOLVER.BASE_LR", "1", "OUTPUT_DIR", "2024", "MODEL.MASK_ON", "true"],
+        [
+            RCNN.box_loss.weight_key,
+            "5",
+            "SOLVER.BASE_LR",
+            "1",
+            "OUTPUT_DIR",
+            "2024",
+            "MODEL.MASK_ON",
+            "true",
+        ],
     )
-    assert (flatten(cfg)[RCNN.loss_weight], cfg.SOLVER.BASE_LR, cfg.OUTPUT_DIR, cfg.MODEL.MASK_ON) == (
+    assert (
+        flatten(cfg)[RCNN.box_loss.weight_key],
+        cfg.SOLVER.BASE_LR,
+        cfg.OUTPUT_DIR,
+        cfg.MODEL.MASK_ON,
+    ) == (
         5,
         1,
         "2024",
@@ -122,7 +141,7 @@ def test_overrides_are_read_as_their_settings_type():
 def test_another_loss_does_not_inherit_a_stored_configs_weight(tmp_path):
     stored = tmp_path / "config.yaml"
     stored.write_text(load_config(COCO_GIOU).dump())
-    assert flatten(load_config(stored, [RCNN.loss, "smooth_l1"]))[RCNN.loss_weight] == 1
+    assert flatten(load_config(stored, [RCNN.box_loss.key, "smooth_l1"]))[RCNN.box_loss.weight_key] == 1
 
 
 @pytest.mark.parametrize(
@@ -182,3 +201,17 @@ def test_every_config_trains_and_evaluates_on_real_data(name, registered, backbo
 
 def test_stocks_voc_loader_works_once_registered(registered):
     assert len(DatasetCatalog.get("voc_val")) == 25
+
+
+def test_hub_weights_never_overwrite_a_chosen_input_setting():
+    with pytest.raises(UserError, match=r"needs INPUT.FORMAT RGB, not BGR"):
+        load_config(FASTER, ["INPUT.FORMAT", "BGR"])
+    stock = model_zoo.get_config("COCO-Detection/faster_rcnn_R_50_C4_1x.yaml")
+    stock.merge_from_list(["MODEL.WEIGHTS", "hf://timm/resnet50.a1_in1k", "MODEL.PIXEL_STD", [2.0, 2.0, 2.0]])
+    with pytest.raises(UserError, match="PIXEL_STD"):
+        stock.freeze()
+
+
+def test_an_unknown_family_is_an_error():
+    with pytest.raises(UserError, match="RetinaNet is not supported"):
+        load_config(FASTER, ["MODEL.META_ARCHITECTURE", "RetinaNet"])

@@ -13,9 +13,9 @@ import venv
 
 import pytest
 
-from giou_rcnn import detectron2_install
 from giou_rcnn.cli import main
-from giou_rcnn.detectron2_mends import MENDS
+from giou_rcnn.plugin import detectron2_install
+from giou_rcnn.plugin.detectron2_mends import MENDS
 
 
 class Channel:

@@ -15,7 +15,15 @@ def python(code, cwd=None, **environment):
     return subprocess.run(command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("first", ["detectron2", "giou_rcnn.config", "giou_rcnn.modeling.roi_heads"])
+@pytest.mark.parametrize(
+    "first",
+    [
+        "detectron2",
+        "giou_rcnn; giou_rcnn.register()",
+        "giou_rcnn.config.files",
+        "giou_rcnn.modeling.rcnn.roi_heads",
+    ],
+)
 def test_the_environment_module_registers_in_any_import_order(first):
     code = f"""
 import {first}
@@ -76,7 +84,7 @@ def test_the_wheel_brings_its_configs(tmp_path):
     )
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
-    code = "from giou_rcnn.model_zoo import *; print(*map(find_config, config_names()), sep='\\n')"
+    code = "from giou_rcnn.config.shipped import *; print(*map(find_config, config_names()), sep='\\n')"
     found = python(code, cwd=tmp_path, PYTHONPATH=str(tmp_path / "site")).stdout.splitlines()
     assert len(found) == len(list(ROOT.glob("configs/*/*.yaml")))
     assert all(path.startswith(str(tmp_path)) for path in found)

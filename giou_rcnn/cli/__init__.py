@@ -67,3 +67,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return getattr(error, "exit_status", 1)
     except KeyboardInterrupt:
         return 130
+    except Exception as error:
+        error.add_note("This is a fault in giou-rcnn, not in your settings or data. Please report it.")
+        raise

@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _overview(dataset: Dataset) -> list[str]:
     images = len(dataset.image_ids)
-    rows = {"format": f"{dataset.format.upper()}{dataset.voc_year or ''}", "images": f"{images:,}"}
+    rows = {"format": dataset.format, "images": f"{images:,}"}
     if dataset.labelled:
         per_image = np.bincount(dataset.image_index, minlength=images)
         rows["images"] += f", of which {(per_image == 0).sum():,} have no objects"

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from giou_rcnn.registration import register
+from giou_rcnn.plugin.registration import register
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,6 +12,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from giou_rcnn.detectron2_install import install
+    from giou_rcnn.plugin.detectron2_install import install
 
     print(install())

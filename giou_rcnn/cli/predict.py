@@ -13,7 +13,7 @@ from pathlib import Path
 
 from giou_rcnn.data.messages import first_few
 from giou_rcnn.errors import UserError
-from giou_rcnn.registration import register
+from giou_rcnn.plugin.registration import register
 
 
 class UnreadableImages(UserError):
@@ -50,9 +50,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     register()
     from giou_rcnn.engine.devices import tune_own_process
-    from giou_rcnn.engine.prediction_folder import DETECTIONS, DRAWINGS, check_output_folder, find_images
-    from giou_rcnn.engine.prediction_job import predict_files
-    from giou_rcnn.engine.predictor import Predictor
+    from giou_rcnn.predict.outputs import check_output_folder, predict_files
+    from giou_rcnn.predict.predictor import Predictor
+    from giou_rcnn.predict.sources import DETECTIONS, DRAWINGS, find_images
 
     check_output_folder(args.output)
     files = find_images(args.images)

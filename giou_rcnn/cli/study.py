@@ -14,7 +14,7 @@ from pathlib import Path
 
 from giou_rcnn.cli.train import add_training_arguments, overrides_of
 from giou_rcnn.errors import UserError
-from giou_rcnn.registration import register
+from giou_rcnn.plugin.registration import register
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     register()
-    from giou_rcnn.engine.run_folder import RunFolder
+    from giou_rcnn.checkpoint.run_folder import RunFolder
     from giou_rcnn.study.findings import collect_findings
     from giou_rcnn.study.plan import read_plan, write_study
     from giou_rcnn.study.planning import Request, prepare_study, reopen_study

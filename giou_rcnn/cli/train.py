@@ -8,9 +8,10 @@ examples:
 """
 
 import argparse
+from functools import partial
 from typing import Any
 
-from giou_rcnn.registration import register
+from giou_rcnn.plugin.registration import register
 
 
 def add_training_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def overrides_of(args: argparse.Namespace) -> dict[str, Any]:
-    from giou_rcnn.config import parse_overrides
+    from giou_rcnn.config.overrides import parse_overrides
 
     overrides: dict[str, Any] = {}
     if args.train:
@@ -54,13 +55,14 @@ def overrides_of(args: argparse.Namespace) -> dict[str, Any]:
 
 def run(args: argparse.Namespace) -> None:
     register()
-    from giou_rcnn.engine.job import Job
-    from giou_rcnn.engine.processes import Cluster, launch
+    from giou_rcnn.engine.distributed import Cluster, launch
+    from giou_rcnn.engine.job import run_job
+    from giou_rcnn.engine.request import JobRequest
 
-    job = Job(args.config_file, overrides_of(args), args.resume, args.eval_only)
+    request = JobRequest(args.config_file, overrides_of(args), args.resume, args.eval_only)
     processes = 1 if args.num_gpus is None else args.num_gpus
     launch(
-        job,
-        job.device(args.num_gpus),
+        partial(run_job, request),
+        request.device(args.num_gpus),
         Cluster(processes, args.num_machines, args.machine_rank, args.dist_url),
     )

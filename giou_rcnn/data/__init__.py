@@ -1,7 +1,7 @@
 """Labelled data: COCO and VOC files become one checked `Dataset`. Nothing here imports torch."""
 
 from giou_rcnn.data.dataset import Dataset
+from giou_rcnn.data.formats.records import from_records
 from giou_rcnn.data.reading import read_dataset
-from giou_rcnn.data.records import from_records
 
 __all__ = ["Dataset", "from_records", "read_dataset"]

@@ -1,4 +1,4 @@
-"""Turn a reader's draft into a data set: mend what is certain, drop what is unusable, refuse the rest."""
+"""Turn raw labels into a data set: mend what is certain, drop what is unusable, refuse the rest."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -9,33 +9,33 @@ from numpy.typing import NDArray
 
 from giou_rcnn.data import masks
 from giou_rcnn.data.dataset import Dataset
-from giou_rcnn.data.draft import Draft
 from giou_rcnn.data.image_checks import check_image_list, with_checked_files
 from giou_rcnn.data.locate import find_images
 from giou_rcnn.data.messages import tally
+from giou_rcnn.data.raw_labels import RawLabels
 from giou_rcnn.errors import UserError
 
 _SLACK = 2  # pixels by which rounding alone may carry a box over the border
 
 
-def checked(draft: Draft, images: Path | None, check_images: bool) -> Dataset:
-    check_image_list(draft.dataset)
+def checked(raw: RawLabels, images: Path | None, check_images: bool) -> Dataset:
+    check_image_list(raw.dataset)
     if check_images:
-        draft = replace(draft, dataset=with_checked_files(draft.dataset, find_images(draft, images)))
+        raw = replace(raw, dataset=with_checked_files(raw.dataset, find_images(raw, images)))
     with np.errstate(invalid="ignore", over="ignore"):  # NaN and infinite boxes are among what is sought
-        return _ObjectChecks(draft).run()
+        return _ObjectChecks(raw).run()
 
 
 class _ObjectChecks:
-    def __init__(self, draft: Draft) -> None:
-        self.dataset = dataset = draft.dataset
-        self.name = draft.name_object
+    def __init__(self, raw: RawLabels) -> None:
+        self.dataset = dataset = raw.dataset
+        self.raw, self.name = raw, raw.name_object
         self.problems = list(dataset.problems)
         self.boxes = dataset.boxes.copy()
         self.keep = dataset.image_index >= 0
         sizes = dataset.image_sizes[dataset.image_index, ::-1]
         self.frames = np.where((sizes > 0) & self.keep[:, None], sizes, np.inf)  # per object: width, height
-        self.texts = list(draft.segmentations or ())
+        self.texts = list(raw.segmentations or ())
         self.kinds = np.full(len(self.boxes), masks.NO_MASK, dtype=np.int8)
 
     def run(self) -> Dataset:
@@ -82,7 +82,7 @@ class _ObjectChecks:
 
     def _stated_boxes(self) -> NDArray[np.float64]:
         """The boxes without the pixel that VOC's inclusive corners add, which would hide a flat one."""
-        return self.boxes + np.array([1, 1, -1, -1]) if self.dataset.format == "voc" else self.boxes
+        return self.boxes + np.array([1, 1, -1, -1]) if self.raw.inclusive_corners else self.boxes
 
     def _mask(self, row: int) -> object:
         return msgspec.json.decode(self.texts[row])
@@ -114,7 +114,7 @@ class _ObjectChecks:
     def _refuse_corner_boxes(self) -> None:
         """Nearly all boxes fit as corners, and many leave the image or contradict their area as sizes."""
         rows = self.keep & np.isfinite(self.boxes).all(axis=1)
-        if self.dataset.format != "coco" or not rows.any():
+        if not self.raw.states_sizes or not rows.any():
             return
         start, end = self.boxes[:, :2], self.boxes[:, 2:]
         fits_as_corners = ((end >= start) & (end <= self.frames + _SLACK)).all(axis=1)

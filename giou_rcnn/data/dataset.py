@@ -6,20 +6,19 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from giou_rcnn.data.columns import GroundTruth, Id
 from giou_rcnn.data.masks import POLYGONS, RLE, PackedMasks, kind_of
 from giou_rcnn.data.messages import first_few
 from giou_rcnn.errors import UserError
 
-Id = int | str
 
-
-@dataclass(frozen=True)
-class Dataset:
+@dataclass(frozen=True, kw_only=True)
+class Dataset(GroundTruth):
     """Images and their objects, as columns. Objects are grouped by image, in the file's order within one.
 
     Boxes are COCO's continuous (x, y, width, height). VOC's inclusive, 1-based corners become
@@ -28,31 +27,16 @@ class Dataset:
     """
 
     source: Path
-    format: Literal["coco", "voc"]
-
-    class_names: list[str]
+    format: str  # as `check` shows it
     category_ids: list[Id]  # what the file calls each class; a detections file uses these
-
-    image_ids: list[Id]
     image_files: list[str]  # paths that open, once the images have been looked for
-    image_sizes: NDArray[np.int64]  # (images, 2): height, width; 0 if neither stated nor measured
-
-    image_index: NDArray[np.int64]  # (objects,), ascending
-    class_index: NDArray[np.int64]  # (objects,)
-    boxes: NDArray[np.float64]  # (objects, 4)
-    areas: NDArray[np.float64]  # (objects,): decides small, medium or large
-    crowd: NDArray[np.bool_]  # (objects,): a COCO crowd region
-    difficult: NDArray[np.bool_]  # (objects,): VOC's flag, or `ignore` in a COCO file
-    masks: Sequence[Any] | None = None  # per object: COCO polygons, an RLE or None; None if no object has one
-
-    labelled: bool = True  # False for a test set whose labels are withheld
-    voc_year: int | None = None
+    image_sizes: NDArray[np.int64] = field()  # always there, but 0 if neither stated nor measured
     problems: list[str] = field(default_factory=list)  # what was dropped or mended, counted and named
 
     @cached_property
     def trainable(self) -> NDArray[np.bool_]:
         """Per object, whether to learn from it. VOC's difficult objects are learnt, as is standard."""
-        ignored = self.crowd | (self.difficult & (self.format == "coco"))
+        ignored = self.crowd | (self.difficult & (self.protocol == "coco"))
         return ~ignored & (self.boxes[:, 2:] > 0).all(axis=1)
 
     @cached_property

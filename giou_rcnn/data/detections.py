@@ -13,11 +13,12 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from giou_rcnn.data.dataset import Dataset, Id
+from giou_rcnn.data.columns import Detections, Id, check_columns
+from giou_rcnn.data.dataset import Dataset
+from giou_rcnn.data.ids import IdIndex
 from giou_rcnn.data.messages import first_few
 from giou_rcnn.errors import UserError
 from giou_rcnn.files import atomic_write, write_json
-from giou_rcnn.metrics.inputs import Detections, check_columns
 
 _COMP4_NAME = re.compile(r"(?:comp\d.*?_)?det_[^_]+_(.+)")
 _UNSAFE_IN_FILE_NAMES = re.compile(r'[%/\\:*?"<>|]')
@@ -102,7 +103,7 @@ def write_comp4(folder: Path, detections: Detections, dataset: Dataset) -> None:
 
 
 def _read_json(path: Path, dataset: Dataset) -> Detections:
-    images, classes = _lookup(dataset.image_ids), _lookup(dataset.category_ids)
+    images, classes = IdIndex.of(dataset.image_ids), IdIndex.of(dataset.category_ids)
     image_index, class_index, scores, boxes = [], [], [], []
     masks: list[Any] = []
     for batch in _batches(path):
@@ -154,13 +155,13 @@ def _batches(path: Path) -> Iterator[list[_Result] | _ResultsAsDataset]:
         _refuse_json(path.read_bytes().removeprefix(codecs.BOM_UTF8), error)
 
 
-def _without_foreign_classes(results: list[_Result], classes: dict, dataset: Dataset) -> list[_Result]:
+def _without_foreign_classes(results: list[_Result], classes: IdIndex, dataset: Dataset) -> list[_Result]:
     """Leave out what is, by both id and name, of a class that the ground truth lacks: it has no AP."""
     names = set(dataset.class_names)
     return [
         result
         for result in results
-        if result.category_id in classes or not result.category_name or result.category_name in names
+        if classes[result.category_id] >= 0 or not result.category_name or result.category_name in names
     ]
 
 
@@ -181,7 +182,7 @@ def _refuse_json(content: bytes, error: Exception) -> NoReturn:
 
 
 def _read_comp4(folder: Path, dataset: Dataset) -> Detections:
-    images, classes = _lookup(dataset.image_ids), {name: i for i, name in enumerate(dataset.class_names)}
+    images, classes = IdIndex.of(dataset.image_ids), {name: i for i, name in enumerate(dataset.class_names)}
     files: dict[str, Path] = {}
     for file in sorted(folder.glob("[!.]*.[tT][xX][tT]")):
         named = _COMP4_NAME.fullmatch(file.stem)
@@ -219,19 +220,7 @@ def _read_comp4(folder: Path, dataset: Dataset) -> Detections:
     return Detections(image_index, np.array(class_index, np.int64), table[:, 0].copy(), table[:, 1:].copy())
 
 
-def _lookup(ids: Sequence[Id]) -> dict[Any, int]:
-    """Each id's index, also under its other spelling: tools write 42 for "000042", and "42" for 42."""
-    exact = {value: index for index, value in enumerate(ids)}
-    respelled = [
-        (str(value) if isinstance(value, int) else int(value), index)
-        for value, index in exact.items()
-        if isinstance(value, int) or value.isdecimal()
-    ]
-    unambiguous = len(dict(respelled)) == len(respelled)
-    return dict(respelled) | exact if unambiguous else exact
-
-
-def _renumber(entries: list[dict[str, Any]], key: str, names: list[str], lookup: dict) -> dict[Any, int]:
+def _renumber(entries: list[dict[str, Any]], key: str, names: list[str], lookup: IdIndex) -> IdIndex:
     def plain(name: Any) -> str:
         return PureWindowsPath(str(name)).name if key == "file_name" else str(name)
 
@@ -239,17 +228,16 @@ def _renumber(entries: list[dict[str, Any]], key: str, names: list[str], lookup:
     if not entries or len(by_name) < len(names) or any(key not in entry for entry in entries):
         return lookup
     known = [entry for entry in entries if plain(entry[key]) in by_name and isinstance(entry.get("id"), Id)]
-    spellings = _lookup([entry["id"] for entry in known])
-    return {value: by_name[plain(known[index][key])] for value, index in spellings.items()}
+    return IdIndex((entry["id"], by_name[plain(entry[key])]) for entry in known)
 
 
-def _indices(values: list[Any], lookup: dict[Any, int], noun: str, ids: Sequence[Id]) -> NDArray[np.int64]:
-    try:
-        return np.fromiter(map(lookup.__getitem__, values), np.int64, len(values))
-    except KeyError as error:
+def _indices(values: list[Any], lookup: IdIndex, noun: str, ids: Sequence[Id]) -> NDArray[np.int64]:
+    positions = lookup.positions(values)
+    for row in np.flatnonzero(positions < 0)[:1]:
         raise UserError(
-            f"a detection is for unknown {noun} {error}; the ground truth has {first_few(ids)}"
-        ) from None
+            f"a detection is for unknown {noun} {values[row]!r}; the ground truth has {first_few(ids)}"
+        )
+    return positions
 
 
 def _check_convention(detections: Detections, dataset: Dataset) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from urllib.parse import unquote
 
-from giou_rcnn.data.draft import Draft
 from giou_rcnn.data.messages import first_few
+from giou_rcnn.data.raw_labels import RawLabels
 from giou_rcnn.errors import UserError
 
 IMAGE_SUFFIXES = ("jpg", "jpeg", "png", "bmp", "tif", "tiff", "webp", "gif", "ppm", "pgm", "jp2", "avif")
@@ -41,24 +41,24 @@ def usual_folders(labels_folder: Path, splits: Iterable[str]) -> list[Path]:
     return [folder for folder in dict.fromkeys(folders) if folder.is_dir()]
 
 
-def find_images(draft: Draft, folder: Path | None) -> list[str]:
+def find_images(raw: RawLabels, folder: Path | None) -> list[str]:
     """A path for every image, from `folder` or else the usual folder that has the most of them."""
-    source, names = draft.dataset.source, draft.dataset.image_files
+    source, names = raw.dataset.source, raw.dataset.image_files
     if folder is not None and not folder.is_dir():
         raise UserError(f"{folder}: no such folder of images.")
     finder = _Finder(trust_absolute=folder is None)
 
     def find(place: Path, rows: Sequence[int]) -> list[str]:
-        root, others = str(place.absolute()), draft.other_image_names or names
+        root, others = str(place.absolute()), raw.other_image_names or names
         return [finder.find(root, names[row]) or finder.find(root, others[row]) for row in rows]
 
     rows = range(len(names))
     sample = rows[:: max(1, len(rows) // _SAMPLE)]
-    best = folder or max(draft.image_folders, key=lambda place: len(set(find(place, sample)) - {""}))
+    best = folder or max(raw.image_folders, key=lambda place: len(set(find(place, sample)) - {""}))
     paths = find(best, rows)
     if missing := [row for row in rows if not paths[row]]:
         where = f"in {best}" if folder or len(missing) < len(rows) else "in the usual places near it"
-        listed = first_few(missing, name=lambda row: names[row] or f"id {draft.dataset.image_ids[row]!r}")
+        listed = first_few(missing, name=lambda row: names[row] or f"id {raw.dataset.image_ids[row]!r}")
         raise UserError(
             f"{source}: {len(missing):,} of {len(rows):,} images are not {where}: {listed}. "
             "If they are elsewhere, name their folder with --images."

@@ -81,29 +81,18 @@ def _clean_other(text: Text) -> tuple[Text, int, bool]:
 def _compressed(rle: _Rle) -> dict[str, Any]:
     # pycocotools trusts the runs, and returns uninitialised memory where they fall short.
     height, width = rle.size
-    runs = _runs(rle.counts) if isinstance(rle.counts, str) else rle.counts
-    if sum(runs) != height * width or min(runs) < 0:
+    if isinstance(rle.counts, str):
+        from giou_rcnn.data.run_lengths import count_pixels  # numba takes a while to load
+
+        covered = count_pixels([rle.counts]).sum()
+    else:
+        covered = sum(rle.counts)
+    if covered != height * width or not rle.counts:
         raise ValueError("the runs do not cover the mask")
     if isinstance(rle.counts, str):
         return {"size": rle.size, "counts": rle.counts}
-    packed = coco_mask.frPyObjects({"size": rle.size, "counts": runs}, height, width)
+    packed = coco_mask.frPyObjects({"size": rle.size, "counts": rle.counts}, height, width)
     return {"size": rle.size, "counts": packed["counts"].decode()}
-
-
-def _runs(counts: str) -> list[int]:
-    """Undo COCO's text coding: signed 5-bit groups, each run stored as its change from two before."""
-    runs: list[int] = []
-    value = shift = 0
-    for byte in counts.encode("ascii"):
-        group = byte - 48
-        value |= (group & 0x1F) << shift
-        shift += 5
-        if not group & 0x20:
-            if group & 0x10:
-                value -= 1 << shift
-            runs.append(value + runs[-2] if len(runs) > 2 else value)
-            value = shift = 0
-    return runs
 
 
 def encode_mask(pixels: NDArray[Any]) -> dict[str, Any]:

@@ -6,11 +6,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-ACCEPTED = (
-    "Accepted: a COCO json (with images, annotations and categories), a Pascal VOC split file "
-    "(ImageSets/Main/train.txt), or a folder of VOC XML files. Most labelling tools export COCO or VOC."
-)
-
 
 def first_few(items: Sequence[Any], limit: int = 5, name: Callable[[Any], str] = str) -> str:
     shown = ", ".join(name(item) for item in items[:limit])

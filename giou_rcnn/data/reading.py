@@ -4,12 +4,10 @@ import os
 from pathlib import Path
 
 from giou_rcnn.data.checks import checked
-from giou_rcnn.data.coco import read_coco
 from giou_rcnn.data.dataset import Dataset
-from giou_rcnn.data.draft import Draft
-from giou_rcnn.data.locate import files_in, subfolder
-from giou_rcnn.data.messages import ACCEPTED, first_few
-from giou_rcnn.data.voc import read_voc_files, read_voc_split
+from giou_rcnn.data.formats import FORMATS
+from giou_rcnn.data.messages import first_few
+from giou_rcnn.data.raw_labels import RawLabels, WrongFormat
 from giou_rcnn.errors import UserError
 
 
@@ -22,38 +20,33 @@ def read_dataset(
     is looked for, which is enough to score saved detections.
     """
     try:
-        draft = _read(Path(path).expanduser())
+        raw = _read(Path(path).expanduser())
+    except WrongFormat as error:
+        accepted = ", ".join(each.description for each in FORMATS)
+        raise UserError(f"{error} Accepted: {accepted}. Most labelling tools export COCO or VOC.") from None
     except OSError as error:
         raise UserError(f"{error.filename or path}: {error.strerror}.") from None
-    return checked(draft, None if images is None else Path(images).expanduser(), check_images)
+    return checked(raw, None if images is None else Path(images).expanduser(), check_images)
 
 
-def _read(path: Path) -> Draft:
+def _read(path: Path) -> RawLabels:
     if not path.exists():
         raise UserError(f"{path}: no such file or folder.")
     if path.is_dir():
-        path = _labels_within(path)
-    if path.is_dir():
-        return read_voc_files(path, files_in(path, ".xml"))
-    match path.suffix.lower():
-        case ".json":
-            return read_coco(path)
-        case ".txt":
-            return read_voc_split(path)
-        case ".xml":
-            return read_voc_files(path, [path])
-    raise UserError(f"{path}: not a format that is read here. {ACCEPTED}")
+        return _read_within(path)
+    for each in FORMATS:
+        if path.suffix.lower() in each.suffixes:
+            return each.read(path)
+    raise WrongFormat(f"{path}: not a format that is read here.")
 
 
-def _labels_within(folder: Path) -> Path:
-    annotations = subfolder(folder, "annotations")
-    splits = files_in(folder / "ImageSets" / "Main", ".txt")
-    xml_folders = [each for each in (folder, annotations) if files_in(each, ".xml")]
-    found = [*files_in(folder, ".json"), *files_in(annotations, ".json"), *(splits or xml_folders)]
+def _read_within(folder: Path) -> RawLabels:
+    found = {path: each for each in FORMATS for path in each.find(folder)}
     if not found:
         nested = sorted(each.parent for pattern in ("*/*.json", "*/*.xml") for each in folder.glob(pattern))
         hint = f" Try {first_few(list(dict.fromkeys(nested)))}." if nested else ""
-        raise UserError(f"{folder}: holds no labels in a format that is read here.{hint} {ACCEPTED}")
+        raise WrongFormat(f"{folder}: holds no labels in a format that is read here.{hint}")
     if len(found) > 1:
-        raise UserError(f"{folder}: holds several sets of labels; name one: {first_few(found)}. {ACCEPTED}")
-    return found[0]
+        raise WrongFormat(f"{folder}: holds several sets of labels; name one: {first_few(list(found))}.")
+    [(path, its_format)] = found.items()
+    return its_format.read(path)

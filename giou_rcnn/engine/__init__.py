@@ -1,1 +1,1 @@
-"""Training, evaluation and prediction, on Detectron2."""
+"""Train and score a model. Start reading at job.py."""

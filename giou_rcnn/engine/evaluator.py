@@ -9,13 +9,14 @@ from detectron2.structures import Instances
 from detectron2.utils import comm
 from numpy.typing import NDArray
 
+from giou_rcnn.data.columns import check_columns
 from giou_rcnn.data.dataset import Dataset
 from giou_rcnn.data.detections import write_coco_results, write_comp4
 from giou_rcnn.data.masks import encode_mask
 from giou_rcnn.errors import UserError
+from giou_rcnn.loading.catalog import load_dataset
 from giou_rcnn.metrics import Detections, evaluate
 from giou_rcnn.metrics.arrays import corners_to_boxes
-from giou_rcnn.metrics.inputs import check_columns
 from giou_rcnn.metrics.protocols import choose_protocol
 
 
@@ -47,8 +48,6 @@ class GIoUEvaluator(DatasetEvaluator):
         distributed: bool = True,
     ) -> None:
         if isinstance(dataset, str):
-            from giou_rcnn.engine.catalog import load_dataset
-
             dataset = load_dataset(dataset)
         self._dataset = dataset
         self._output_dir = None if output_dir is None else Path(output_dir)
@@ -79,7 +78,7 @@ class GIoUEvaluator(DatasetEvaluator):
         check_columns(detections, self._dataset)
         if self._output_dir is not None:
             write_coco_results(self._output_dir / "detections.json", detections, self._dataset)
-            if self._dataset.format == "voc":
+            if self._dataset.protocol != "coco":
                 write_comp4(self._output_dir / "comp4", detections, self._dataset)
         return (
             evaluate(self._dataset, detections, self._protocol, self._limit) if self._dataset.labelled else {}

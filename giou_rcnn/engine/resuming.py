@@ -4,34 +4,15 @@ import logging
 
 from detectron2.config import CfgNode
 
-from giou_rcnn.config import apply_settings, as_lists, flatten
-from giou_rcnn.engine.checkpoint import Checkpoint
-from giou_rcnn.engine.job_data import JobData
-from giou_rcnn.engine.run_folder import RunFolder
-from giou_rcnn.engine.settings import depends_on_batch_split
+from giou_rcnn.checkpoint.file import Checkpoint
+from giou_rcnn.checkpoint.run_folder import RunFolder
+from giou_rcnn.config.checks import depends_on_batch_split
+from giou_rcnn.config.overrides import apply_settings, as_lists, flatten
+from giou_rcnn.config.roles import PLACE, role_of
 from giou_rcnn.errors import UserError
+from giou_rcnn.loading.job_data import JobData
 
 logger = logging.getLogger(__name__)
-
-# Prefixes of the settings that may change: how the remaining steps are taken, and where things are.
-_HOW = (
-    "SOLVER.",
-    "GIOU.ACC",
-    "GIOU.COMPILE",
-    "GIOU.CUDA_GRAPHS",
-    "GIOU.PRECISION",
-    "TEST.EVAL_PERIOD",
-    "VIS_PERIOD",
-    "CUDNN_BENCHMARK",
-)
-_WHERE = (
-    "DATASETS.",
-    "GIOU.IMAGES",
-    "GIOU.VAL_IMAGES",
-    "DATALOADER.NUM_WORKERS",
-    "MODEL.DEVICE",
-    "OUTPUT_DIR",
-)
 
 
 def checkpoint_to_resume(folder: RunFolder, resume: bool) -> Checkpoint | None:
@@ -67,12 +48,9 @@ def reconcile(cfg: CfgNode, data: JobData, checkpoint: Checkpoint) -> None:
     changes = {
         key: f"{key} {before[key]} -> {value}"
         for key, value in flatten(cfg).items()
-        if as_lists(value) != as_lists(before[key]) and not key.startswith(_WHERE)
+        if as_lists(value) != as_lists(before[key]) and role_of(key) is not PLACE
     }
-    allowed = [
-        key for key in changes if key.startswith((*_HOW, "MODEL.WEIGHTS")) and "IMS_PER_BATCH" not in key
-    ]
-    if refused := [text for key, text in changes.items() if key not in allowed]:
+    if refused := [text for key, text in changes.items() if not role_of(key).resuming_may_change]:
         raise UserError(
             f"Cannot resume {cfg.OUTPUT_DIR} with changed settings: {'; '.join(refused)}. "
             f"Undo them, or {advice}"
@@ -85,4 +63,4 @@ def reconcile(cfg: CfgNode, data: JobData, checkpoint: Checkpoint) -> None:
         else:
             logger.info("Changed from here on: %s", text)
             if key == "GIOU.ACCUMULATION_STEPS" and depends_on_batch_split(cfg):
-                logger.warning("That changes the updates, since batch norm sees one pass at a time")
+                logger.warning("That changes the updates, since batch norm sees one micro-batch at a time")

@@ -1,6 +1,5 @@
 """One optimisation step, as a function of the weights, the optimiser's state, the seed and the iteration."""
 
-import logging
 import time
 from collections import defaultdict
 from contextlib import nullcontext
@@ -8,35 +7,24 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from detectron2 import solver
 from detectron2.config import CfgNode
 from detectron2.utils import comm
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from giou_rcnn import speed
-from giou_rcnn.engine.batches import MODEL, TrainingBatches, derive_seed
-from giou_rcnn.engine.checkpoint import Checkpoint
+from giou_rcnn.checkpoint.file import Checkpoint
+from giou_rcnn.checkpoint.weights import first_non_finite
 from giou_rcnn.engine.history import MeanStorage
-from giou_rcnn.engine.precision import compute_dtype, in_precision
-from giou_rcnn.engine.samples import Sample
-from giou_rcnn.engine.weights import first_non_finite
+from giou_rcnn.engine.optimizer import build_optimizer, build_schedule, restore_state, state_of
 from giou_rcnn.errors import Diverged
 from giou_rcnn.families import family_of
-from giou_rcnn.speed import early_update, training
-from giou_rcnn.speed.stand_ins import StandIns, merged, standing_in
+from giou_rcnn.loading.batches import MODEL, TrainingBatches, derive_seed
+from giou_rcnn.loading.mapper import Sample
+from giou_rcnn.speed import training
+from giou_rcnn.speed.cpu import early_update
+from giou_rcnn.speed.precision import compute_dtype, in_precision
+from giou_rcnn.speed.temporary import TemporaryAttributes, merged, with_attributes
 from giou_rcnn.speed.transfers import LateRead
-
-logger = logging.getLogger(__name__)
-
-
-def _build_schedule(cfg: CfgNode, optimizer: torch.optim.Optimizer) -> torch.optim.lr_scheduler.LRScheduler:
-    reached = cfg.clone()
-    reached.defrost()
-    reached.SOLVER.STEPS = tuple(step for step in cfg.SOLVER.STEPS if step < cfg.SOLVER.MAX_ITER)
-    if "Step" in cfg.SOLVER.LR_SCHEDULER_NAME and len(reached.SOLVER.STEPS) < len(cfg.SOLVER.STEPS):
-        logger.warning("The run ends before the learning rate's drop at SOLVER.STEPS %s", cfg.SOLVER.STEPS)
-    return solver.build_lr_scheduler(reached, optimizer)
 
 
 class _Losses:
@@ -68,22 +56,22 @@ class Trainer:
         self.steps = 0
         self.storage = MeanStorage()
         self._device = torch.device(cfg.MODEL.DEVICE)
-        self._latest_passes: list[list[Sample]] = []
+        self._latest_micro_batches: list[list[Sample]] = []
         self._step_ended = time.perf_counter()
         self._unread: _Losses | None = None
         self._agreed_signal = 0
 
-        self._optimizer = (speed if cfg.GIOU.ACCELERATE else solver).build_optimizer(cfg, model)
+        self._optimizer = build_optimizer(cfg, model)
         self._scaler = torch.amp.GradScaler(self._device.type, enabled=compute_dtype(cfg) == torch.float16)
-        self._schedule = _build_schedule(cfg, self._optimizer)
+        self._schedule = build_schedule(cfg, self._optimizer)
         self._parallel: nn.Module = model
         if comm.get_world_size() > 1:
             device_ids = [torch.cuda.current_device()] if self._device.type == "cuda" else None
             self._parallel = DistributedDataParallel(model, device_ids=device_ids, broadcast_buffers=False)
-        self._stand_ins = self._faster_stand_ins() if cfg.GIOU.ACCELERATE else {}
+        self._attributes = self._faster_attributes() if cfg.GIOU.ACCELERATE else {}
         model.train()
 
-    def _faster_stand_ins(self) -> StandIns:
+    def _faster_attributes(self) -> TemporaryAttributes:
         cfg, model, alone = self.cfg, self.model, comm.get_world_size() == 1
         groups = [training.folded_norms(model, compute_dtype(cfg))]
         if (
@@ -101,33 +89,35 @@ class Trainer:
             groups.append(training.compiled_runners(model))
         return merged(*groups)
 
-    def step(self, passes: list[list[Sample]], stop_signal: int = 0) -> int:
+    def step(self, micro_batches: list[list[Sample]], stop_signal: int = 0) -> int:
         """Take one step. Return the highest `stop_signal` of any process, so that all stop together.
 
         The host reads a step's losses, and other processes' signals, only after it has started the next.
         """
         self.storage.iter = self.steps
         self.storage.put_scalar("data_time", time.perf_counter() - self._step_ended)
-        self._latest_passes = passes
+        self._latest_micro_batches = micro_batches
         # Read from the schedule afresh, so that it has no state to save and a changed one applies on resume.
         self._schedule.last_epoch = self.steps
         for group, rate in zip(self._optimizer.param_groups, self._schedule.get_lr(), strict=True):
             group["lr"] = rate
         self._optimizer.zero_grad()
         losses: dict[str, Any] = defaultdict(float)
-        for number, samples in enumerate(passes):
-            more_to_come = number + 1 < len(passes) and isinstance(self._parallel, DistributedDataParallel)
+        for number, samples in enumerate(micro_batches):
+            more_to_come = number + 1 < len(micro_batches) and isinstance(
+                self._parallel, DistributedDataParallel
+            )
             with self._parallel.no_sync() if more_to_come else nullcontext():  # type: ignore[operator]
-                # Seeded by place in the batch, so that k passes here equal one pass on each of k processes.
+                # Seeded by place in the batch, so that k micro-batches here equal one on each of k processes.
                 torch.manual_seed(
                     derive_seed(self.cfg.SEED, MODEL, self.steps, self.batches.slots[number, 0])
                 )
-                with standing_in(self._stand_ins):
-                    pass_losses = self._losses(self._parallel, samples, self.steps)
-                    total = torch.stack(list(pass_losses.values())).sum() / len(passes)
+                with with_attributes(self._attributes):
+                    own_losses = self._losses(self._parallel, samples, self.steps)
+                    total = torch.stack(list(own_losses.values())).sum() / len(micro_batches)
                     self._scaler.scale(total).backward()
-            for name, loss in pass_losses.items():
-                losses[name] += loss.detach() / len(passes)
+            for name, loss in own_losses.items():
+                losses[name] += loss.detach() / len(micro_batches)
 
         self.read_losses()
         self._unread = _Losses(losses, stop_signal, self.steps)
@@ -194,27 +184,20 @@ class Trainer:
             raise self._diverged(f"{bad} holds NaN or infinity", self.steps - 1)
         buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
         with torch.no_grad(), MeanStorage(self.steps):
-            losses = self._losses(self.model, self._latest_passes[0], self.steps - 1)
+            losses = self._losses(self.model, self._latest_micro_batches[0], self.steps - 1)
             for buffer, before in buffers:  # a trainable batch norm has just moved its statistics
                 buffer.copy_(before)
         self._check_loss(sum(_Losses(losses, 0, self.steps - 1).read()[0].values()), self.steps - 1)
 
     def snapshot(self) -> Checkpoint:
-        state = self._optimizer.state
-        optimizer = {name: dict(state[p]) for name, p in self.model.named_parameters() if p in state}
-        weights = self.model.state_dict()
+        weights, optimizer = self.model.state_dict(), state_of(self._optimizer, self.model)
         return Checkpoint(
             "", weights, self.cfg, self.steps, optimizer=optimizer, scaler=self._scaler.state_dict()
         )
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        """Take up a checkpoint's place in training. Rates and decay stay those of today's config."""
+        """Take up a checkpoint's place in training."""
         self.steps = checkpoint.steps
-        parameters = dict(self.model.named_parameters())
-        for name, state in (checkpoint.optimizer or {}).items():
-            # A fused optimiser needs its state in the parameter's memory layout.
-            self._optimizer.state[parameters[name]] = {
-                key: torch.empty_like(parameters[name]).copy_(value) for key, value in state.items()
-            }
+        restore_state(self._optimizer, self.model, checkpoint.optimizer or {})
         if checkpoint.scaler:
             self._scaler.load_state_dict(checkpoint.scaler)

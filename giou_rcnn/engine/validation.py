@@ -12,15 +12,15 @@ from torch import nn
 from tqdm import tqdm
 
 from giou_rcnn.data import Dataset
-from giou_rcnn.engine.batches import EvaluationBatches
+from giou_rcnn.engine.distributed import wait_for_main
 from giou_rcnn.engine.evaluator import GIoUEvaluator
 from giou_rcnn.engine.history import MeanStorage
-from giou_rcnn.engine.loader import load
-from giou_rcnn.engine.precision import in_inference_precision, inference_dtype
-from giou_rcnn.engine.processes import wait_for_main
-from giou_rcnn.engine.samples import Sample
-from giou_rcnn.speed.baking import baked_weights
-from giou_rcnn.speed.stand_ins import standing_in
+from giou_rcnn.loading.batches import EvaluationBatches
+from giou_rcnn.loading.loader import load
+from giou_rcnn.loading.mapper import Sample
+from giou_rcnn.speed.folded_weights import folded_weights
+from giou_rcnn.speed.precision import in_inference_precision, inference_dtype
+from giou_rcnn.speed.temporary import with_attributes
 
 Results = dict[str, Any]
 
@@ -48,12 +48,12 @@ def evaluate(
     evaluator = GIoUEvaluator(dataset, output)
     evaluator.reset()
     losses = []
-    baked = baked_weights(model, inference_dtype(cfg)) if cfg.GIOU.ACCELERATE else {}
+    folded = folded_weights(model, inference_dtype(cfg)) if cfg.GIOU.ACCELERATE else {}
     hidden = None if comm.is_main_process() else True
     loading = load(batches, mine, cfg.DATALOADER.NUM_WORKERS, cfg.MODEL.DEVICE)
     with inference_context(model), torch.no_grad(), loading as loaded:
         for samples in tqdm(loaded, "Evaluating", len(mine), leave=False, unit="batch", disable=hidden):
-            with in_inference_precision(cfg), standing_in(baked):
+            with in_inference_precision(cfg), with_attributes(folded):
                 outputs = model(samples)
                 if with_loss:
                     losses.append(_summed_losses(model, samples))

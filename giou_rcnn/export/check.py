@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from giou_rcnn.engine.predictor import Prediction, Predictor
 from giou_rcnn.errors import UserError
 from giou_rcnn.export.graph import keeping_scores_above
 from giou_rcnn.export.onnx_file import Runner
+from giou_rcnn.predict.predictor import Prediction, Predictor
 
 BOX_TOLERANCE = 1e-4  # of the image's longer side
 SCORE_TOLERANCE = 1e-3  # of the score itself, since a generated image's scores can all be tiny

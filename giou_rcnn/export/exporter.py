@@ -14,12 +14,12 @@ from detectron2.layers import DeformConv, ModulatedDeformConv
 from detectron2.modeling.roi_heads.cascade_rcnn import CascadeROIHeads
 
 from giou_rcnn.data.images import ImageSource, read_image
-from giou_rcnn.engine.predictor import Predictor
-from giou_rcnn.errors import UserError
+from giou_rcnn.errors import UserError, modules_behind
 from giou_rcnn.export.check import Agreement, check, probe_image, revealing_min_score
 from giou_rcnn.export.graph import Detector
 from giou_rcnn.export.onnx_file import as_tensors, load, serialise
 from giou_rcnn.files import atomic_write
+from giou_rcnn.predict.predictor import Predictor
 
 # The accelerated modules choose their code by shape and device, which a trace would fix.
 _PLAIN_MODEL = ("GIOU.ACCELERATE", False, "GIOU.PRECISION", "fp32", "MODEL.DEVICE", "cpu")
@@ -94,6 +94,10 @@ def _refusing(summary: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the errors of the tracer and of onnxruntime share no other base
+        if modules_behind(error)[0].startswith("giou_rcnn") and not isinstance(
+            error, UserError | RuntimeError
+        ):
+            raise
         # Torch's messages go on with whole graphs and tracebacks.
         first, _, rest = str(error).strip().partition("\n")
         cause = " ".join([first, *re.findall(r"^\w+Error: .*", rest, re.MULTILINE)[-1:]])[:500]

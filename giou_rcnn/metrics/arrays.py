@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from giou_rcnn.data.columns import Detections, GroundTruth
 from giou_rcnn.errors import UserError
-from giou_rcnn.metrics.inputs import Detections, GroundTruth
 from giou_rcnn.metrics.summary import Results, evaluate
 
 Images = Sequence[Mapping[str, ArrayLike]]

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from giou_rcnn.errors import UserError
+from giou_rcnn.metrics.ap import average_precision, mean_over_classes
 from giou_rcnn.metrics.matching import MatchRecord
-from giou_rcnn.metrics.precision import average_precision, mean_over_classes
 from giou_rcnn.metrics.protocols import THRESHOLD_PERCENTS
 
 LEAST_RESAMPLES = 100  # with fewer, each end of a 95% interval rests on one or two of them

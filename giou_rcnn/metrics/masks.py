@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 from pycocotools import mask as rle
 
+from giou_rcnn.data.columns import GroundTruth
+from giou_rcnn.data.run_lengths import count_pixels
 from giou_rcnn.errors import UserError
-from giou_rcnn.metrics.inputs import Truth
-from giou_rcnn.metrics.jit import compiled
 from giou_rcnn.metrics.overlaps import LEAST_OVERLAP, Pairs
 from giou_rcnn.metrics.ranking import Ranking
 
 
-def encode_masks(masks: Sequence[Any], image_index: NDArray, truth: Truth) -> tuple[list[Any], NDArray]:
+def encode_masks(masks: Sequence[Any], image_index: NDArray, truth: GroundTruth) -> tuple[list[Any], NDArray]:
     """Each mask as a compressed RLE of its image's size, and its area."""
     if truth.image_sizes is None:
         raise UserError("scoring masks needs the ground truth's image_sizes")
@@ -30,10 +30,7 @@ def encode_masks(masks: Sequence[Any], image_index: NDArray, truth: Truth) -> tu
             )
         encoded.append(_compress(mask, *sizes[image]))
 
-    texts = [text.encode() if isinstance(text := mask["counts"], str) else text for mask in encoded]
-    pixels = np.zeros((2, len(texts)), np.int64)
-    ends = np.fromiter(map(len, texts), np.int64, len(texts)).cumsum()
-    _count_pixels(np.frombuffer(b"".join(texts), np.uint8), ends, pixels)
+    pixels = count_pixels([mask["counts"] for mask in encoded])
     # pycocotools never returns from comparing masks whose runs add up differently.
     damaged = image_index[pixels.sum(axis=0) != truth.image_sizes.prod(axis=1)[image_index]]
     if len(damaged):
@@ -43,7 +40,7 @@ def encode_masks(masks: Sequence[Any], image_index: NDArray, truth: Truth) -> tu
     return encoded, pixels[1].astype(np.float64)
 
 
-def mask_pairs(truth: Truth, crowd: NDArray[np.bool_], masks: Sequence[Any], ranking: Ranking) -> Pairs:
+def mask_pairs(truth: GroundTruth, crowd: NDArray[np.bool_], masks: Sequence[Any], ranking: Ranking) -> Pairs:
     assert truth.masks is not None
     object_masks, _ = encode_masks(truth.masks, truth.image_index, truth)
     objects_of: list[dict[int, list[int]]] = [defaultdict(list) for _ in truth.class_names]
@@ -76,22 +73,3 @@ def _compress(mask: Any, height: int, width: int) -> Any:
         return _compress({"size": [height, width], "counts": [height * width]}, height, width)
     parts = rle.frPyObjects(polygons, height, width)
     return parts[0] if len(parts) == 1 else rle.merge(parts)
-
-
-@compiled
-def _count_pixels(text: NDArray, ends: NDArray, pixels: NDArray) -> None:
-    """Add up each mask's background and foreground runs. pycocotools offers only the second sum."""
-    start = 0
-    for mask in range(len(ends)):
-        runs = value = shift = last = before_last = 0
-        for position in range(start, ends[mask]):
-            digit = text[position] - 48  # five bits of the value, and one that says more follow
-            value |= (digit & 31) << shift
-            shift += 5
-            if not digit & 32:
-                value -= (digit & 16) << (shift - 4)  # the top bit is the sign
-                if runs > 2:
-                    value += before_last
-                pixels[runs & 1, mask] += abs(value)
-                runs, before_last, last, value, shift = runs + 1, last, value, 0, 0
-        start = ends[mask]

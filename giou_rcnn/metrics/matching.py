@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from giou_rcnn.data.columns import Detections, GroundTruth, check_columns
 from giou_rcnn.errors import UserError
-from giou_rcnn.metrics.inputs import Detections, Truth, check_columns
-from giou_rcnn.metrics.jit import compiled
+from giou_rcnn.jit import compiled
 from giou_rcnn.metrics.masks import encode_masks, mask_pairs
 from giou_rcnn.metrics.overlaps import Pairs, box_pairs
 from giou_rcnn.metrics.protocols import (
@@ -47,7 +47,7 @@ class MatchRecord:
 
 
 def match(
-    truth: Truth, detections: Detections, protocol: str | None = None, limit: int | None = None
+    truth: GroundTruth, detections: Detections, protocol: str | None = None, limit: int | None = None
 ) -> dict[str, MatchRecord]:
     """One record per table: `bbox`, `bbox_giou`, with crowds `bbox_giou_paper`, and with masks `segm`."""
     if not truth.labelled:
@@ -94,7 +94,7 @@ def match(
 
 
 def _geometries(
-    truth: Truth, crowd: NDArray[np.bool_], detections: Detections, ranking: Ranking
+    truth: GroundTruth, crowd: NDArray[np.bool_], detections: Detections, ranking: Ranking
 ) -> Iterator[tuple[Pairs, NDArray[np.float64]]]:
     """The candidate pairs and the detections' areas, for boxes and then for masks."""
     if (boxes := detections.boxes) is not None:

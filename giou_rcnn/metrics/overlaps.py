@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from giou_rcnn.metrics.inputs import Truth
-from giou_rcnn.metrics.jit import compiled
+from giou_rcnn.data.columns import GroundTruth
+from giou_rcnn.jit import compiled
 from giou_rcnn.metrics.protocols import THRESHOLD_PERCENTS
 from giou_rcnn.metrics.ranking import Ranking, group_by_class
 
@@ -25,7 +25,9 @@ class Pairs:
     overlaps: dict[str, NDArray[np.float64]]  # under each table's measure
 
 
-def box_pairs(truth: Truth, crowd: NDArray[np.bool_], boxes: NDArray[np.float64], ranking: Ranking) -> Pairs:
+def box_pairs(
+    truth: GroundTruth, crowd: NDArray[np.bool_], boxes: NDArray[np.float64], ranking: Ranking
+) -> Pairs:
     by_class, object_starts = group_by_class(truth.class_index, len(truth.class_names))
     first_object = np.full(len(truth.image_ids), -1)
     next_object = np.empty(len(by_class), np.int64)

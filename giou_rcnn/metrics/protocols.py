@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from giou_rcnn.data.columns import GroundTruth
 from giou_rcnn.errors import UserError
-from giou_rcnn.metrics.inputs import Truth
 
 THRESHOLD_PERCENTS = tuple(range(50, 100, 5))
 ALL_THRESHOLDS = (1 << len(THRESHOLD_PERCENTS)) - 1  # a set of thresholds is a bit mask, with 0.50 in bit 0
@@ -39,16 +39,15 @@ PROTOCOLS = {
 }
 
 
-def choose_protocol(truth: Truth, name: str | None = None) -> Protocol:
-    """The named protocol, or else the one that belongs to the data's format and year."""
-    if name is None:
-        name = "coco" if truth.format == "coco" else "voc07" if truth.voc_year == 2007 else "voc"
+def choose_protocol(truth: GroundTruth, name: str | None = None) -> Protocol:
+    """The named protocol, or else the data's own."""
+    name = truth.protocol if name is None else name
     if name not in PROTOCOLS:
         raise UserError(f"unknown protocol {name!r}; choose from {', '.join(PROTOCOLS)}")
     return PROTOCOLS[name]
 
 
-def detection_limit(dataset: Truth) -> int:
+def detection_limit(dataset: GroundTruth) -> int:
     """How many detections an image may have: COCO's 100, unless an image has more objects than that."""
     most = int(np.bincount(dataset.image_index).max(initial=0))
     # Half as many again, since false positives take places too.

@@ -6,8 +6,8 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from giou_rcnn.metrics.inputs import Detections, Truth
-from giou_rcnn.metrics.jit import compiled
+from giou_rcnn.data.columns import Detections, GroundTruth
+from giou_rcnn.jit import compiled
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Ranking:
     class_starts: NDArray[np.int64]  # (classes + 1,)
 
 
-def rank(truth: Truth, detections: Detections, limit: int | None) -> Ranking:
+def rank(truth: GroundTruth, detections: Detections, limit: int | None) -> Ranking:
     """Sort the detections, and keep the best `limit` of each image and class."""
     ids = truth.image_ids
     by_id = sorted(range(len(ids)), key=lambda image: (isinstance(ids[image], str), ids[image]))

@@ -2,16 +2,16 @@
 
 from collections.abc import Mapping
 
-from giou_rcnn.metrics.inputs import Detections, Truth
+from giou_rcnn.data.columns import Detections, GroundTruth
+from giou_rcnn.metrics.ap import average_precision, average_recall, mean_over_classes
 from giou_rcnn.metrics.matching import MatchRecord, match
-from giou_rcnn.metrics.precision import average_precision, average_recall, mean_over_classes
 from giou_rcnn.metrics.protocols import SIZES, THRESHOLD_PERCENTS
 
 Results = dict[str, dict[str, float]]
 
 
 def evaluate(
-    truth: Truth, detections: Detections, protocol: str | None = None, limit: int | None = None
+    truth: GroundTruth, detections: Detections, protocol: str | None = None, limit: int | None = None
 ) -> Results:
     """AP and AR in percent, table by table. The protocol and the limit default to what suits the data."""
     return summarize(match(truth, detections, protocol, limit))

@@ -1,7 +1,7 @@
 """The second stage's box predictor, the ROI heads that select it, and YOLOv3. Importing registers them."""
 
-from giou_rcnn.modeling.box_predictor import GIoUOutputLayers
-from giou_rcnn.modeling.roi_heads import GIoUCascadeROIHeads, GIoURes5ROIHeads, GIoUROIHeads
+from giou_rcnn.modeling.rcnn.box_predictor import GIoUOutputLayers
+from giou_rcnn.modeling.rcnn.roi_heads import GIoUCascadeROIHeads, GIoURes5ROIHeads, GIoUROIHeads
 from giou_rcnn.modeling.yolo import YOLOv3
 
 __all__ = ["GIoUCascadeROIHeads", "GIoUOutputLayers", "GIoUROIHeads", "GIoURes5ROIHeads", "YOLOv3"]

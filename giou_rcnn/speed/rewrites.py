@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from detectron2.layers import DeformConv, ModulatedDeformConv
 from torch import nn
 
-from giou_rcnn.speed import convolutions, fpn, mask_head, pooler, roi_heads, rpn
+from giou_rcnn.speed.modules import convolutions, fpn, mask_head, pooler, roi_heads, rpn
 
 REWRITES: dict[str, Callable[[nn.Module], None]] = {
     "convolutions": convolutions.rewrite,

@@ -9,7 +9,7 @@ RUNNER = "section_runner"
 
 
 def run_section(function: Callable[..., Any], owner: nn.Module, *arguments: Any) -> Any:
-    """`function(owner, *arguments)`, through the runner that stands in on `owner`, if there is one.
+    """`function(owner, *arguments)`, through the runner that `owner` has for this step, if any.
 
     The arguments and results are tensors, or lists and dicts of them. The function reads nothing back from
     the device, draws no random numbers, and trains only `owner`'s parameters.

@@ -1,4 +1,4 @@
-"""What stands in on a model for each training step, while the trainer alone changes its weights."""
+"""The temporary attributes of a model in each training step, while the trainer alone changes its weights."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -12,28 +12,28 @@ from detectron2.modeling.roi_heads.mask_head import MaskRCNNConvUpsampleHead
 from detectron2.structures import Boxes
 from torch import Tensor, nn
 
-from giou_rcnn.speed import roi_heads
-from giou_rcnn.speed.convolutions import FOLDED_NORM, is_stock_conv, scale_and_shift
-from giou_rcnn.speed.cuda_graphs import SectionGraphs
+from giou_rcnn.speed.gpu.graphs import SectionGraphs
+from giou_rcnn.speed.modules import roi_heads
+from giou_rcnn.speed.modules.convolutions import FOLDED_NORM, is_stock_conv, scale_and_shift
 from giou_rcnn.speed.patching import is_known_code
 from giou_rcnn.speed.sections import RUNNER
-from giou_rcnn.speed.stand_ins import Attributes, StandIns
+from giou_rcnn.speed.temporary import Attributes, TemporaryAttributes
 
 REMEMBERED_SHAPES = 32  # the anchors of an 800 x 1333 image take 4 MB
 
 
-def folded_norms(model: nn.Module, dtype: torch.dtype) -> StandIns:
+def folded_norms(model: nn.Module, dtype: torch.dtype) -> TemporaryAttributes:
     """Each frozen norm's scale and shift, which a layer would otherwise work out on every call."""
-    stand_ins: dict[nn.Module, Attributes] = {}
+    attributes: dict[nn.Module, Attributes] = {}
     for conv in model.modules():
         if is_stock_conv(conv) and type(conv.norm) is FrozenBatchNorm2d and conv.bias is None:
             scale, shift = scale_and_shift(conv.norm, None)
             # cuDNN wants the shift in the maps' type; the CPU's kernels add it in fp32.
-            stand_ins[conv] = {FOLDED_NORM: (scale, shift.to(dtype) if shift.is_cuda else shift)}
-    return stand_ins
+            attributes[conv] = {FOLDED_NORM: (scale, shift.to(dtype) if shift.is_cuda else shift)}
+    return attributes
 
 
-def remembered_anchors(model: nn.Module) -> StandIns:
+def remembered_anchors(model: nn.Module) -> TemporaryAttributes:
     """For a GPU, where laying out the anchors takes dozens of launches."""
     return {
         generator: {"forward": _remembering(generator)}
@@ -47,7 +47,7 @@ def _remembering(generator: DefaultAnchorGenerator) -> Callable[[list[Tensor]], 
     return lambda maps: [Boxes(level) for level in for_sizes(tuple(each.shape[-2:] for each in maps))]
 
 
-def graph_runners(model: nn.Module, device: torch.device) -> StandIns:
+def graph_runners(model: nn.Module, device: torch.device) -> TemporaryAttributes:
     """For a model on a GPU, in a job of one process."""
     modules = list(model.modules())
     if not is_known_code(model) or any(isinstance(m, nn.SyncBatchNorm | NaiveSyncBatchNorm) for m in modules):
@@ -63,7 +63,7 @@ def _has_recordable_section(module: nn.Module) -> bool:
     )
 
 
-def compiled_runners(model: nn.Module) -> StandIns:
+def compiled_runners(model: nn.Module) -> TemporaryAttributes:
     """The backbone and FPN through `torch.compile`."""
     runner = torch.compile(lambda function, *arguments: function(*arguments))
     return {module: {RUNNER: runner} for module in model.modules() if isinstance(module, FPN)}

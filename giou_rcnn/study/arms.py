@@ -6,23 +6,15 @@ from typing import Any
 import msgspec
 
 from giou_rcnn.errors import UserError
-from giou_rcnn.families import FAMILIES, RCNN, Family
+from giou_rcnn.families import FAMILIES, Family
 
-_BETA = "MODEL.ROI_BOX_HEAD.SMOOTH_L1_BETA"
-_WEIGHT_KEYS = tuple(family.loss_weight for family in FAMILIES.values())
-ARM_KEYS = (*(family.loss for family in FAMILIES.values()), *_WEIGHT_KEYS, _BETA)
+_WEIGHT_KEYS = tuple(family.box_loss.weight_key for family in FAMILIES.values())
+_LOSSES = [loss for family in FAMILIES.values() for loss in family.study_losses().values()]
+ARM_KEYS = {*_WEIGHT_KEYS, *(key for loss in _LOSSES for key in loss)}
 
 
 def papers_losses(family: Family) -> tuple[str, ...]:
-    return next(iter(family.own_weights)), "iou", "giou"
-
-
-def _losses(family: Family) -> dict[str, dict[str, Any]]:
-    losses: dict[str, dict[str, Any]] = {name: {family.loss: name} for name in family.own_weights}
-    if family is RCNN:  # Detectron2's default baseline and the paper's are one loss with two betas
-        losses["l1"] = {family.loss: "smooth_l1", _BETA: 0.0}
-        losses["smooth_l1"][_BETA] = 1.0
-    return losses
+    return next(iter(family.box_loss.own_weights)), "iou", "giou"
 
 
 class Arm(msgspec.Struct, frozen=True):
@@ -40,7 +32,7 @@ class Arm(msgspec.Struct, frozen=True):
 
 def parse_arm(word: str, family: Family) -> Arm:
     loss, colon, weight = word.partition(":")
-    known = _losses(family)
+    known = family.study_losses()
     if loss not in known:
         raise UserError(
             f"Unknown loss {loss!r}: {family.name} takes {', '.join(sorted(known))}, or one with a weight, "
@@ -48,10 +40,10 @@ def parse_arm(word: str, family: Family) -> Arm:
         )
     try:
         # Always named, so that a weight in the config file cannot hold for one arm alone.
-        number = family.box_loss_weight(known[loss][family.loss], float(weight) if colon else None)
+        number = family.box_loss.weight(known[loss][family.box_loss.key], float(weight) if colon else None)
     except ValueError:
         raise UserError(f"The weight in {word!r} must be a number of 0 or more, as in {loss}:5") from None
-    return Arm(f"{loss}:{number:.12g}" if colon else loss, known[loss] | {family.loss_weight: number})
+    return Arm(f"{loss}:{number:.12g}" if colon else loss, known[loss] | {family.box_loss.weight_key: number})
 
 
 def choose_arms(words: Sequence[str], family: Family, earlier: Sequence[Arm] = ()) -> list[Arm]:

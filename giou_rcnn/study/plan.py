@@ -7,8 +7,9 @@ from typing import Any
 import msgspec
 from detectron2.config import CfgNode
 
-from giou_rcnn.config import flatten
-from giou_rcnn.engine.settings import depends_on_batch_split
+from giou_rcnn.config.checks import depends_on_batch_split
+from giou_rcnn.config.overrides import flatten
+from giou_rcnn.config.roles import role_of
 from giou_rcnn.errors import UserError
 from giou_rcnn.files import write_json
 from giou_rcnn.study.arms import ARM_KEYS, Arm
@@ -16,22 +17,7 @@ from giou_rcnn.study.arms import ARM_KEYS, Arm
 FORMAT_VERSION = 1
 STUDY_FILE = "study.json"
 
-# Prefixes of the settings that say where and how a run is carried out, not what it learns.
-_CIRCUMSTANCES = (
-    "OUTPUT_DIR",
-    "MODEL.DEVICE",
-    "DATASETS.TRAIN",  # the labels themselves are compared
-    "DATASETS.TEST",
-    "GIOU.IMAGES",
-    "GIOU.VAL_IMAGES",
-    "DATALOADER.NUM_WORKERS",
-    "SOLVER.CHECKPOINT_PERIOD",
-    "TEST.EVAL_PERIOD",
-    "VIS_PERIOD",
-    "CUDNN_BENCHMARK",
-    "GIOU.CUDA_GRAPHS",
-)
-_PASSES = "GIOU.ACCUMULATION_STEPS"
+_MICRO_BATCHES = "GIOU.ACCUMULATION_STEPS"
 
 
 class Plan(msgspec.Struct, frozen=True):
@@ -58,9 +44,9 @@ class Plan(msgspec.Struct, frozen=True):
 
 def learning_settings(cfg: CfgNode) -> dict[str, Any]:
     """The settings that decide what a run learns, as JSON holds them."""
-    settings = {key: value for key, value in flatten(cfg).items() if not key.startswith(_CIRCUMSTANCES)}
+    settings = {key: value for key, value in flatten(cfg).items() if not role_of(key).study_may_change}
     if not depends_on_batch_split(cfg):
-        del settings[_PASSES]  # the cure for running out of memory
+        del settings[_MICRO_BATCHES]  # the cure for running out of memory
     return msgspec.json.decode(msgspec.json.encode(settings))
 
 
@@ -77,7 +63,7 @@ def check_same_study(earlier: Plan, plan: Plan, output: Path) -> None:
     changes = changed_settings(earlier.settings, plan.settings) + [
         f"other {role} labels" for role, digest in earlier.digests.items() if plan.digests.get(role) != digest
     ]
-    if _PASSES in plan.settings and plan.gpus_per_run != earlier.gpus_per_run:
+    if _MICRO_BATCHES in plan.settings and plan.gpus_per_run != earlier.gpus_per_run:
         changes.append(f"--num-gpus {earlier.gpus_per_run} -> {plan.gpus_per_run}")
     if changes:
         raise UserError(

@@ -1,4 +1,4 @@
-"""Check a study's config and data before any run starts, and settle its plan."""
+"""Check a study's config and data before any run starts, and draw up its plan."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -6,18 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from detectron2.config import CfgNode
-from detectron2.engine import DefaultTrainer
 from msgspec.structs import replace
 
-from giou_rcnn.config import apply_settings, flatten, read_config
+from giou_rcnn.checkpoint.run_folder import RunFolder
+from giou_rcnn.config.files import read_config
+from giou_rcnn.config.overrides import flatten
+from giou_rcnn.config.shipped import CONFIGS, find_config
 from giou_rcnn.data import Dataset
-from giou_rcnn.engine.catalog import is_registered, load_dataset
-from giou_rcnn.engine.job import PATH_SETTINGS, Job
-from giou_rcnn.engine.job_data import JobData, fit_config, read_job_data
-from giou_rcnn.engine.run_folder import RunFolder
+from giou_rcnn.data.leaks import shared_images
+from giou_rcnn.engine.request import PATH_SETTINGS, JobRequest
+from giou_rcnn.engine.resolving import resolve
 from giou_rcnn.errors import UserError
 from giou_rcnn.families import family_of
-from giou_rcnn.model_zoo import CONFIGS, find_config
+from giou_rcnn.loading.catalog import is_registered, load_dataset
+from giou_rcnn.loading.job_data import JobData
 from giou_rcnn.study.arms import ARM_KEYS, choose_arms, papers_losses
 from giou_rcnn.study.plan import Plan, check_same_study, read_plan, shared_settings
 from giou_rcnn.study.runs import Run, runs_of
@@ -68,16 +70,13 @@ def prepare_study(request: Request, *, trains_here: bool) -> Study:
 
     # A cluster's login node has no GPU, yet must print commands and build the report.
     elsewhere = {} if trains_here else {"MODEL.DEVICE": "cpu"}
-    jobs = [Job(config_file, overrides | arm.overrides | elsewhere) for arm in arms]
-    configs = [job.config() for job in jobs]
+    jobs = [JobRequest(config_file, overrides | arm.overrides | elsewhere) for arm in arms]
+    stated, *_ = [job.stated_config() for job in jobs]  # every arm's settings are checked
     jobs[0].device(request.gpus_per_run or (gpus_per_run if gpus_per_run > 1 else None))
-    cfg = DefaultTrainer.auto_scale_workers(configs[0], gpus_per_run)
-    if not cfg.DATASETS.TRAIN or len(cfg.DATASETS.TEST) != 1:
+    if not stated.DATASETS.TRAIN or len(stated.DATASETS.TEST) != 1:
         raise UserError("A study needs labels to train on and one set to score on: pass --train and --val")
-    data = read_job_data(cfg, cfg.DATASETS.TRAIN, [], may_change_classes=True)
-    fit_config(cfg, data, overrides)
+    cfg, data = resolve(jobs[0], gpus_per_run)
     kept = _former_defaults(earlier, config_file, overrides, cfg) if earlier else {}
-    apply_settings(cfg, kept)
 
     scored_on, datasets = {"val": cfg.DATASETS.TEST[0]}, {"val": data.test[cfg.DATASETS.TEST[0]]}
     if test := request.test or (earlier and earlier.scored_on.get("test")):
@@ -96,11 +95,11 @@ def prepare_study(request: Request, *, trains_here: bool) -> Study:
         train=list(cfg.DATASETS.TRAIN),
         scored_on=scored_on,
         images=cfg.GIOU.VAL_IMAGES,
-        former_defaults=kept,
+        former_defaults={key: str(value) for key, value in kept.items()},
         arms=arms,
         seeds=max(request.seeds or 0, earlier.seeds if earlier else 0) or DEFAULT_SEEDS,
         gpus_per_run=gpus_per_run,
-        settings=shared_settings(cfg),
+        settings=shared_settings(cfg) | kept,
         digests={"train": _digest(data.train)} | {role: _digest([d]) for role, d in datasets.items()},
     )
     if earlier:
@@ -110,13 +109,13 @@ def prepare_study(request: Request, *, trains_here: bool) -> Study:
 
 def _former_defaults(
     earlier: Plan, config_file: str, overrides: dict[str, Any], cfg: CfgNode
-) -> dict[str, str]:
+) -> dict[str, Any]:
     """The study's settings that a later release has changed. Its remaining runs must be like its first."""
     path, today = find_config(config_file).resolve(), shared_settings(cfg)
     same_file = path == Path(earlier.config_file).resolve() or config_file == earlier.config_file
     shipped = same_file and path.is_relative_to(CONFIGS.resolve())
     return {
-        key: str(value)
+        key: value
         for key, value in earlier.settings.items()
         if today.get(key, value) != value
         and (shipped or key == "INPUT.MASK_FORMAT")
@@ -175,16 +174,17 @@ def _check_request(request: Request, earlier: Plan | None) -> None:
 
 
 def _check_scorable(datasets: dict[str, Dataset], train: list[Dataset]) -> None:
-    seen = {file: "train" for dataset in train for file in dataset.image_files}
+    earlier = {"train": train}
     for role, dataset in datasets.items():
         if len(set(dataset.image_index[~(dataset.crowd | dataset.difficult)].tolist())) < 2:
             raise UserError(f"--{role} {dataset.source} needs at least two images with labelled objects")
-        if shared := [file for file in dataset.image_files if file in seen]:
-            raise UserError(
-                f"--{role} has the images of --{seen[shared[0]]} ({len(shared)} of them, such as "
-                f"{shared[0]}), so it would flatter the scores: name other images"
-            )
-        seen |= dict.fromkeys(dataset.image_files, role)
+        for other_role, others in earlier.items():
+            if shared := shared_images(dataset, others):
+                raise UserError(
+                    f"--{role} has the images of --{other_role} ({len(shared)} of them, such as "
+                    f"{shared[0].file}), so it would flatter the scores: name other images"
+                )
+        earlier[role] = [dataset]
 
 
 def _digest(datasets: list[Dataset]) -> str:

@@ -11,7 +11,7 @@ import jinja2
 
 from giou_rcnn.data.messages import first_few
 from giou_rcnn.engine.history import read_metrics
-from giou_rcnn.families import FAMILIES, RCNN
+from giou_rcnn.families import FAMILIES
 from giou_rcnn.files import atomic_write
 from giou_rcnn.study import charts
 from giou_rcnn.study.examples import choose_examples
@@ -41,7 +41,7 @@ def write_report(study: Study, findings: Findings) -> Path:
     environment.filters["with_data_folder"] = _with_data_folder
     page = environment.get_template("report.html").render(
         plan=plan,
-        model=_model_name(plan),
+        model=FAMILIES[plan.settings["MODEL.META_ARCHITECTURE"]].title(plan.settings),
         findings=findings,
         colours=colours,
         classes=first_few(plan.settings["GIOU.CLASS_NAMES"]),
@@ -54,13 +54,6 @@ def write_report(study: Study, findings: Findings) -> Path:
     with atomic_write(path) as stream:
         stream.write(page.encode(errors="replace"))  # a file's name need not be Unicode
     return path
-
-
-def _model_name(plan: Plan) -> str:
-    family = FAMILIES[plan.settings["MODEL.META_ARCHITECTURE"]]
-    if family is not RCNN:
-        return family.name
-    return "Mask R-CNN" if plan.settings["MODEL.MASK_ON"] else "Faster R-CNN"
 
 
 def _details(study: Study, findings: Findings, colours: charts.Colours) -> dict[str, Any]:

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 import torch
 
-from giou_rcnn.engine.stopping import Stopped, on_stop_signal
 from giou_rcnn.errors import UserError
+from giou_rcnn.signals import Stopped, on_stop_signal
 from giou_rcnn.study.progress import Progress
 from giou_rcnn.study.runs import Run
 

@@ -1,28 +1,26 @@
 """One arm with one seed: its commands, and what its folder says of it."""
 
-import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from giou_rcnn import hub
+from giou_rcnn.checkpoint.run_folder import RunFolder
+from giou_rcnn.checkpoint.status import read_status
 from giou_rcnn.engine.history import read_metrics
-from giou_rcnn.engine.run_folder import RunFolder
 from giou_rcnn.errors import UserError
+from giou_rcnn.modeling import pretrained
 from giou_rcnn.study.arms import Arm
 from giou_rcnn.study.plan import Plan, changed_settings, learning_settings
 
-Status = Literal["finished", "diverged", "unfinished"]
-
-_DIVERGENCE = re.compile(r"Training (diverged at iteration \d+.*?)\.(?:\s|$)")
+RunState = Literal["finished", "diverged", "unfinished"]
 
 
 @dataclass(frozen=True)
 class Outcome:
     arm: str
     seed: int
-    status: Status
+    status: RunState
     divergence: str | None = None
 
 
@@ -51,15 +49,12 @@ class Run:
         return next((path for path in saved if path.exists()), None)
 
     def divergence(self) -> str | None:
-        """Read from the logs, since nobody sees the exit status of a run that a scheduler started."""
-        if self.folder.results.exists():
+        status = read_status(self.folder)
+        if status is None or status.state != "diverged":
             return None
-        logs = (
-            path.read_text("utf-8", "replace") for path in (self.folder.log, self.console) if path.exists()
-        )
-        return next((found[1] for log in logs if (found := _DIVERGENCE.search(log))), None)
+        return status.message.splitlines()[0].partition(". ")[0].removeprefix("Training ")
 
-    def status(self) -> Status:
+    def status(self) -> RunState:
         if self.divergence():
             return "diverged"
         return "finished" if all(map(self.detections, self.plan.scored_on)) else "unfinished"
@@ -82,7 +77,7 @@ class Run:
         if (cfg := self.folder.read_config()) is None:
             return
         # A run takes these from its initial weights, whose name is compared.
-        from_weights = {*hub.NEEDED_SETTINGS, "GIOU.CLASS_NAMES"}
+        from_weights = {*pretrained.NEEDED_SETTINGS, "GIOU.CLASS_NAMES"}
         expected = {key: value for key, value in self.plan.settings.items() if key not in from_weights}
         if changes := changed_settings(expected | self._own_settings(), learning_settings(cfg)):
             raise UserError(

@@ -56,7 +56,7 @@ def test_absent_areas_come_out_as_coco_states_them(real_data, save):
 def test_voc2007_agrees_with_its_conversion_to_coco(real_data):
     voc = read_dataset(real_data / "voc2007_test/ImageSets/Main/test.txt", check_images=False)
     coco = read_dataset(real_data / "coco_eval/voc07_yolov2/gt.json", check_images=False)
-    assert (voc.voc_year, voc.class_names, voc.problems) == (2007, coco.class_names, [])
+    assert (voc.protocol, voc.class_names, voc.problems) == ("voc07", coco.class_names, [])
     for column in ("image_sizes", "image_index", "class_index", "boxes", "areas"):
         np.testing.assert_array_equal(getattr(voc, column), getattr(coco, column))
     np.testing.assert_array_equal(voc.difficult, coco.crowd)

@@ -39,7 +39,7 @@ def test_a_devkit_reads_alike_by_split_root_or_folder(devkit, split):
         assert dataset.boxes.tolist() == [[10, 20, 30.5, 30], [0, 0, 80, 60]]
         assert (dataset.class_index.tolist(), dataset.difficult.tolist()) == ([1, 0], [False, True])
         assert dataset.trainable.all()
-        assert (dataset.voc_year, dataset.problems) == (None, [])
+        assert (dataset.protocol, dataset.problems) == ("voc", [])
 
 
 def test_the_filename_tag_finds_an_image_beside_its_xml(tmp_path, pixels):
@@ -68,4 +68,4 @@ def test_bad_labels_are_refused_with_the_record(devkit, xml, split, cause):
 
 def test_a_test_split_with_withheld_labels_is_unlabelled(devkit):
     dataset = read_dataset(devkit(split="my photo\nother", root="VOC2012"), check_images=False)
-    assert (dataset.labelled, dataset.voc_year, len(dataset.class_names)) == (False, 2012, 20)
+    assert (dataset.labelled, dataset.format, len(dataset.class_names)) == (False, "VOC2012", 20)

@@ -14,7 +14,7 @@ def save_model(tmp_path_factory, backbone):
 
         from detectron2.modeling import build_model
 
-        from giou_rcnn.engine.checkpoint import Checkpoint, write_checkpoint
+        from giou_rcnn.checkpoint.file import Checkpoint, write_checkpoint
 
         torch.manual_seed(0)
         weights = build_model(cfg).state_dict()

@@ -9,10 +9,10 @@ from detectron2.data.datasets import load_coco_json
 from tiny import MASK, narrow_config
 
 from giou_rcnn.data import read_dataset
-from giou_rcnn.engine.batches import EvaluationBatches, TrainingBatches
-from giou_rcnn.engine.loader import load
-from giou_rcnn.engine.samples import SampleMaker, usable_objects
 from giou_rcnn.errors import UserError
+from giou_rcnn.loading.batches import EvaluationBatches, TrainingBatches
+from giou_rcnn.loading.loader import load
+from giou_rcnn.loading.mapper import Mapper, usable_objects
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +31,7 @@ def test_samples_equal_stocks(coco, real_data, crop):
         np.random.seed(index)
         expected = DatasetMapper(cfg)(records[coco.image_ids[index]])
         np.random.seed(index)
-        sample = SampleMaker.for_training(cfg)[0].from_dataset(coco, index, usable_objects(coco, True))
+        sample = Mapper.for_training(cfg)[0].from_dataset(coco, index, usable_objects(coco, True))
         ours, theirs = sample["instances"], expected["instances"]
         assert torch.equal(sample["image"], expected["image"])
         assert torch.equal(ours.gt_boxes.tensor, theirs.gt_boxes.tensor)

@@ -4,21 +4,22 @@ import itertools
 
 import pytest
 import torch
+from benchmarks.audit import DeviceWork
 from detectron2 import solver
 from detectron2.engine import AMPTrainer
 from detectron2.utils.events import EventStorage
 from tiny import FASTER, MASK, YOLO, assert_same_weights, narrow_config, results_of
 
 from giou_rcnn import Predictor
+from giou_rcnn.checkpoint.file import read_checkpoint
+from giou_rcnn.checkpoint.weights import make_model
 from giou_rcnn.data import read_dataset
-from giou_rcnn.engine.batches import TrainingBatches
-from giou_rcnn.engine.checkpoint import read_checkpoint
 from giou_rcnn.engine.history import read_metrics
-from giou_rcnn.engine.loader import load
 from giou_rcnn.engine.trainer import Trainer
-from giou_rcnn.engine.weights import make_model
-from giou_rcnn.speed import cuda_graphs, transfers
-from giou_rcnn.speed.audit import DeviceWork
+from giou_rcnn.loading.batches import TrainingBatches
+from giou_rcnn.loading.loader import load
+from giou_rcnn.speed import transfers
+from giou_rcnn.speed.gpu import graphs
 
 pytestmark = pytest.mark.usefixtures("cuda")
 
@@ -99,11 +100,11 @@ def losses_of(folder):
 )
 def test_cuda_graphs_change_no_weight_and_no_logged_number(train, tmp_path, monkeypatch, settings):
     settings = {"config": MASK, "SOLVER.MAX_ITER": 7, "DATASETS.TEST": ()} | settings
-    replayed, forward = [], cuda_graphs._Replay.forward
+    replayed, forward = [], graphs._Replay.forward
     spy = staticmethod(
         lambda ctx, recording, *rest: replayed.append(recording) or forward(ctx, recording, *rest)
     )
-    monkeypatch.setattr(cuda_graphs._Replay, "forward", spy)
+    monkeypatch.setattr(graphs._Replay, "forward", spy)
     assert train(output=tmp_path / "plain", **settings, **{"GIOU.CUDA_GRAPHS": False}) == 0
     assert not replayed
     assert train(**settings) == 0

@@ -7,12 +7,12 @@ from pycocotools import mask as coco_mask
 from tiny import MASK, NARROW, edited
 
 from giou_rcnn import Predictor
+from giou_rcnn.checkpoint.file import read_checkpoint
 from giou_rcnn.cli import main
-from giou_rcnn.compat import has_extension
 from giou_rcnn.data import read_dataset
-from giou_rcnn.engine import processes
-from giou_rcnn.engine.checkpoint import read_checkpoint
-from giou_rcnn.engine.samples import SampleMaker, usable_objects
+from giou_rcnn.engine import distributed
+from giou_rcnn.loading.mapper import Mapper, usable_objects
+from giou_rcnn.modeling.extension import has_extension
 
 
 @pytest.fixture
@@ -75,11 +75,11 @@ def test_processes_wait_long_for_the_main_one_in_a_group_made_at_the_start(tmp_p
     monkeypatch.setattr(
         torch.distributed, "new_group", lambda *a, **k: groups.append(k) or new_group(*a, **k)
     )
-    monkeypatch.setattr(processes.comm, "_LOCAL_PROCESS_GROUP", None)
+    monkeypatch.setattr(distributed.comm, "_LOCAL_PROCESS_GROUP", None)
     at_start = []
-    cluster = processes.Cluster(url=f"file://{tmp_path}/store")
-    processes._run_in_group(lambda: at_start.extend(groups), "cpu", cluster, 0)
-    processes.comm._get_global_gloo_group.cache_clear()
+    cluster = distributed.Cluster(url=f"file://{tmp_path}/store")
+    distributed._run_in_group(lambda: at_start.extend(groups), "cpu", cluster, 0)
+    distributed.comm._get_global_gloo_group.cache_clear()
     assert any(g.get("backend") == "gloo" and g["timeout"] > datetime.timedelta(hours=6) for g in at_start)
 
 
@@ -95,8 +95,8 @@ def test_one_rle_mask_makes_bitmasks_for_its_own_image_alone(train, tmp_path):
     }
     assert train(config=MASK, **labels, **{"SOLVER.MAX_ITER": 6, "TEST.EVAL_PERIOD": 6}) == 0
     cfg = read_checkpoint(train.output / "model_final.pth").config
-    dataset, [maker] = read_dataset(labels["train"]), SampleMaker.for_training(cfg)
-    samples = [maker.from_dataset(dataset, index, usable_objects(dataset, True)) for index in range(3)]
+    dataset, [mapper] = read_dataset(labels["train"]), Mapper.for_training(cfg)
+    samples = [mapper.from_dataset(dataset, index, usable_objects(dataset, True)) for index in range(3)]
     assert [type(sample["instances"].gt_masks) for sample in samples] == [
         BitMasks,
         PolygonMasks,

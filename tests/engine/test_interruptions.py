@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 from tiny import FASTER, MASK, assert_same_weights
 
+from giou_rcnn.checkpoint.file import read_checkpoint
+from giou_rcnn.checkpoint.run_folder import RunFolder
 from giou_rcnn.cli import main
-from giou_rcnn.engine.checkpoint import read_checkpoint
 from giou_rcnn.engine.history import read_metrics
-from giou_rcnn.engine.run_folder import RunFolder
 
 ENDLESS = {
     "SOLVER.MAX_ITER": 10_000,

@@ -1,7 +1,9 @@
 import pytest
+import torch
 from tiny import assert_same_weights, contents, edited
 
 from giou_rcnn.cli import main
+from giou_rcnn.config.overrides import apply_settings
 from giou_rcnn.engine.history import read_metrics
 from giou_rcnn.families import RCNN
 
@@ -24,7 +26,7 @@ def test_resuming_refuses_another_experiment(train, tmp_path, capsys):
         lambda c: c["annotations"][0]["segmentation"][0].reverse(),
     )
     for change, message in [
-        ({RCNN.loss: "iou"}, "giou -> iou"),
+        ({RCNN.box_loss.key: "iou"}, "giou -> iou"),
         ({"SEED": 5}, "SEED 1 -> 5"),
         ({"SOLVER.IMS_PER_BATCH": 4}, "IMS_PER_BATCH"),
         ({"train": fewer}, "labels are not those"),
@@ -67,3 +69,23 @@ def test_a_chosen_detection_limit_survives_a_bare_resume(train, real_data):
     settings = {"TEST.DETECTIONS_PER_IMAGE": 120, "SOLVER.MAX_ITER": 1, "DATASETS.TEST": ()}
     assert train(train=real_data / "nuclei/annotations/instances_train.json", **settings) == 0
     assert main(["train", "--resume", "OUTPUT_DIR", str(train.output), "SOLVER.MAX_ITER", "2"]) == 0
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.Adafactor, torch.optim.NAdam])
+def test_any_optimiser_resumes_exactly(train, tmp_path, monkeypatch, kind):
+    def build(cfg, model):
+        return kind([each for each in model.parameters() if each.requires_grad], lr=1e-3)
+
+    monkeypatch.setattr("giou_rcnn.engine.trainer.build_optimizer", build)
+    assert train(**{"SOLVER.CHECKPOINT_PERIOD": 2}) == 0
+    (train.output / "model_final.pth").rename(tmp_path / "unbroken.pth")
+    assert train("--resume", **{"SOLVER.CHECKPOINT_PERIOD": 2}) == 0
+    assert_same_weights(tmp_path / "unbroken.pth", train.output / "model_final.pth")
+
+
+def test_the_resolved_config_is_frozen(train, monkeypatch):
+    monkeypatch.setattr(
+        "giou_rcnn.engine.job.make_model", lambda cfg, *_, **__: apply_settings(cfg, {"SEED": 2})
+    )
+    with pytest.raises(AttributeError, match="immutable"):
+        train()

@@ -6,11 +6,11 @@ import torch
 from tiny import MASK, assert_same_weights, contents, edited, narrow_config, results_of, weights_of
 
 from giou_rcnn import Predictor
+from giou_rcnn.checkpoint.file import read_checkpoint
 from giou_rcnn.cli import main
-from giou_rcnn.engine.checkpoint import read_checkpoint
 from giou_rcnn.engine.history import read_metrics
-from giou_rcnn.engine.precision import compute_dtype
 from giou_rcnn.errors import UserError
+from giou_rcnn.speed.precision import compute_dtype
 
 SCORED = {"MODEL.ROI_HEADS.SCORE_THRESH_TEST": 0.0, "SOLVER.MAX_ITER": 12, "SOLVER.STEPS": ()}
 
@@ -44,9 +44,9 @@ def test_the_learning_rates_and_updates_are_stocks(train, tmp_path):
     from detectron2.solver import build_lr_scheduler, build_optimizer
     from detectron2.utils.events import EventStorage
 
+    from giou_rcnn.checkpoint.weights import make_model
     from giou_rcnn.data import read_dataset
-    from giou_rcnn.engine.batches import MODEL, TrainingBatches, derive_seed
-    from giou_rcnn.engine.weights import make_model
+    from giou_rcnn.loading.batches import MODEL, TrainingBatches, derive_seed
 
     assert train(**{"GIOU.ACCELERATE": False, "GIOU.PRECISION": "fp32"}) == 0
     cfg = read_checkpoint(train.output / "model_final.pth").config

@@ -10,8 +10,8 @@ from detectron2.config import get_cfg
 from detectron2.modeling import build_model
 from tiny import narrow_config, weights_of
 
-from giou_rcnn.engine.checkpoint import read_checkpoint
-from giou_rcnn.engine.weights import first_non_finite, make_model
+from giou_rcnn.checkpoint.file import read_checkpoint
+from giou_rcnn.checkpoint.weights import first_non_finite, make_model
 from giou_rcnn.errors import UserError
 
 

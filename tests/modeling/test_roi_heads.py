@@ -12,7 +12,8 @@ from detectron2.utils.events import EventStorage
 from tiny import NARROW
 from torchvision.ops import box_iou, generalized_box_iou
 
-from giou_rcnn.config import apply_settings, read_config
+from giou_rcnn.config.files import read_config
+from giou_rcnn.config.overrides import apply_settings
 from giou_rcnn.errors import UserError
 from giou_rcnn.families import RCNN
 from giou_rcnn.modeling import GIoUOutputLayers, GIoUROIHeads
@@ -49,7 +50,7 @@ def step(model, boxes=((5, 8, 40, 50), (30, 20, 60, 44))):
 @pytest.mark.parametrize("head", HEADS)
 @pytest.mark.parametrize("loss", ["giou", "smooth_l1", "diou"])
 def test_one_seed_gives_stocks_weights_losses_and_gradients(head, loss):
-    settings = {RCNN.loss: loss, RCNN.loss_weight: 10.0}
+    settings = {RCNN.box_loss.key: loss, RCNN.box_loss.weight_key: 10.0}
     stock = build(HEADS[head], **settings)
     expected = step(stock)
     model = build(HEADS[head], **settings, **{"MODEL.ROI_HEADS.NAME": head})
@@ -61,14 +62,14 @@ def test_one_seed_gives_stocks_weights_losses_and_gradients(head, loss):
 
 @pytest.mark.parametrize("loss", ["iou", "giou", "diou", "ciou"])
 def test_only_the_second_stages_box_loss_changes(loss):
-    stock, _ = step(build(**{RCNN.loss_weight: 1.0}))
-    losses, _ = step(ours(**{RCNN.loss: loss}))
+    stock, _ = step(build(**{RCNN.box_loss.weight_key: 1.0}))
+    losses, _ = step(ours(**{RCNN.box_loss.key: loss}))
     assert [name for name in stock if losses[name] != stock[name]] == ["loss_box_reg"]
 
 
 @pytest.mark.parametrize("loss", ["smooth_l1", "giou"])
 def test_images_without_objects_cost_no_box_loss_and_keep_the_graph(loss):
-    losses, gradients = step(ours(**{RCNN.loss: loss}), boxes=())
+    losses, gradients = step(ours(**{RCNN.box_loss.key: loss}), boxes=())
     assert losses["loss_box_reg"] == 0
     assert not gradients["roi_heads.box_predictor.bbox_pred.weight"].any()
 
@@ -76,23 +77,23 @@ def test_images_without_objects_cost_no_box_loss_and_keep_the_graph(loss):
 @pytest.mark.parametrize(
     ("settings", "weight"),
     [
-        ({RCNN.loss: "iou"}, 10),
-        ({RCNN.loss: "smooth_l1"}, 1),
-        ({RCNN.loss: "giou", RCNN.loss_weight: "1"}, 1),
+        ({RCNN.box_loss.key: "iou"}, 10),
+        ({RCNN.box_loss.key: "smooth_l1"}, 1),
+        ({RCNN.box_loss.key: "giou", RCNN.box_loss.weight_key: "1"}, 1),
     ],
 )
 def test_each_loss_has_its_own_weight_and_logs_it(settings, weight, caplog):
     with caplog.at_level(logging.INFO, "giou_rcnn"):
         assert ours(**settings).roi_heads.box_predictor.loss_weight == {"loss_box_reg": weight}
-    assert f"{settings[RCNN.loss]}, weight {weight}" in caplog.text
+    assert f"{settings[RCNN.box_loss.key]}, weight {weight}" in caplog.text
 
 
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({RCNN.loss: "gIoU"}, "smooth_l1, iou, giou, diou, ciou"),
-        ({RCNN.loss_weight: -1}, "0 or more"),
-        ({RCNN.loss_weight: "ten"}, "0 or more"),
+        ({RCNN.box_loss.key: "gIoU"}, "smooth_l1, iou, giou, diou, ciou"),
+        ({RCNN.box_loss.weight_key: -1}, "0 or more"),
+        ({RCNN.box_loss.weight_key: "ten"}, "0 or more"),
         ({"MODEL.ROI_BOX_HEAD.POOLER_TYPE": "ROIAlignRotated"}, "rotated"),
         ({"MODEL.WEIGHTS": "hf://timm/resnet50.tv_in1k"}, "freeze"),
     ],

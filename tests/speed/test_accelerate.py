@@ -3,6 +3,7 @@ import io
 
 import pytest
 import torch
+from benchmarks.audit import losses_and_gradients
 from detectron2 import solver
 from detectron2.layers import Conv2d
 from detectron2.modeling.poolers import ROIPooler
@@ -12,7 +13,6 @@ from speed.tiny_models import tiny_batch, tiny_config, tiny_model
 
 from giou_rcnn.errors import UserError
 from giou_rcnn.speed import accelerate, build_optimizer, precision
-from giou_rcnn.speed.audit import losses_and_gradients
 
 
 class UnreadStorage(EventStorage):

@@ -9,9 +9,9 @@ from detectron2.structures import Boxes, PolygonMasks
 
 from giou_rcnn.data import read_dataset
 from giou_rcnn.speed import accelerate
-from giou_rcnn.speed.mask_targets import MatchedMasks
-from giou_rcnn.speed.nms import best_after_nms
-from giou_rcnn.speed.sampling import sample
+from giou_rcnn.speed.modules.mask_targets import MatchedMasks
+from giou_rcnn.speed.modules.proposals import best_after_nms
+from giou_rcnn.speed.modules.sampling import sample
 
 AWKWARD_BOXES = [
     [0, 0, 148, 108],

@@ -5,13 +5,14 @@ from unittest import mock
 import pytest
 import tiny
 import torch
+from benchmarks.audit import losses_and_gradients
 from detectron2 import solver
 from speed.tiny_models import tiny_batch, tiny_config, tiny_model
 from tiny import assert_same_weights
 
-from giou_rcnn.speed import accelerate, baking, build_optimizer, early_update
-from giou_rcnn.speed.audit import losses_and_gradients
-from giou_rcnn.speed.stand_ins import standing_in
+from giou_rcnn.speed import accelerate, build_optimizer, folded_weights
+from giou_rcnn.speed.cpu import early_update
+from giou_rcnn.speed.temporary import with_attributes
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +32,7 @@ def train_both_ways(name, settings, dtype=torch.float64, compute=torch.float64, 
         optimizer = (build_optimizer if early else solver.build_optimizer)(cfg, model)
         working = early_update.working_weights(model, optimizer, compute) if early else {}
         for _ in range(steps):
-            with standing_in(working):
+            with with_attributes(working):
                 gradients = losses_and_gradients(model, tiny_batch()[:1], compute)
             assert any(key.endswith("res4.0.conv2.weight") for key in gradients) != early
             optimizer.step()
@@ -60,7 +61,7 @@ def test_a_weight_that_two_layers_share_is_updated_once():
 
 
 def test_in_bf16_the_update_is_that_of_casting_on_every_call():
-    with mock.patch("giou_rcnn.speed.convolutions.has_native_bf16", return_value=True):
+    with mock.patch("giou_rcnn.speed.modules.convolutions.has_native_bf16", return_value=True):
         if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
             pytest.skip("oneDNN has no bf16 on this CPU")
         (early, _), (late, _) = train_both_ways("mask", [], torch.float32, torch.bfloat16, steps=1)
@@ -95,10 +96,10 @@ def test_a_model_with_foreign_code_keeps_its_own_weights():
 
     cfg, model = tiny_config("faster"), tiny_model("faster")
     assert early_update.suits(cfg, model)
-    assert baking.baked_weights(model, torch.float64)
+    assert folded_weights.folded_weights(model, torch.float64)
     model.roi_heads.extra = Foreign()
     assert not early_update.suits(cfg, model)
-    assert not baking.baked_weights(model, torch.float64)
+    assert not folded_weights.folded_weights(model, torch.float64)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from giou_rcnn.speed.elementwise import finish, scaled_as
+from giou_rcnn.speed.cpu.elementwise import finish, scaled_as
 
 
 def test_rounding_to_bf16_is_torchs_for_every_kind_of_number():

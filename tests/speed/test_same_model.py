@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+from benchmarks.audit import float64_nms, losses_and_gradients, pinned_sampling, relative_errors
 from detectron2.structures import BitMasks
 from detectron2.utils.events import EventStorage
 from speed.tiny_models import CONFIGS, tiny_batch, tiny_image, tiny_model
@@ -11,7 +12,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from giou_rcnn import register
 from giou_rcnn.speed import accelerate
-from giou_rcnn.speed.audit import float64_nms, losses_and_gradients, pinned_sampling, relative_errors
 from giou_rcnn.speed.precision import autocast
 
 
@@ -93,18 +93,22 @@ def test_detections_match_stock(device, name):
             torch.testing.assert_close(actual.get(field), expected.get(field), atol=1e-6, rtol=0)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_under_autocast_every_parameter_has_its_gradient(device, dtype):
-    stock = tiny_model("mask", torch.float32)
-    batch = tiny_batch()[:1]
-    actual = losses_and_gradients(accelerate(copy.deepcopy(stock)), batch, dtype)
+@pytest.mark.parametrize(
+    ("dtype", "loss_error", "gradient_error"), [(torch.bfloat16, 0.01, 0.15), (torch.float16, 0.002, 0.08)]
+)
+def test_under_autocast_all_losses_and_gradients_are_near_stocks(device, dtype, loss_error, gradient_error):
+    stock, batch, proposals = tiny_model("mask", torch.float32), tiny_batch()[:1], []
+    ours = accelerate(copy.deepcopy(stock))
+    # Rounding changes which proposals survive NMS, so both second stages get stock's.
+    stock.proposal_generator.register_forward_hook(lambda _, __, output: proposals.extend(output[0]))
+    ours.proposal_generator.register_forward_hook(lambda _, __, output: (proposals, output[1]))
     expected = losses_and_gradients(stock, batch)
+    actual = losses_and_gradients(ours, batch, dtype)
     assert actual.keys() == expected.keys()
-    assert all(value.dtype == torch.float32 and value.isfinite().all() for value in actual.values())
-    assert all(actual[name].any() for name, value in expected.items() if value.norm() > 1e-4)
-    # The RPN's samples do not depend on the network, so its part can be compared by value.
+    assert all(value.dtype == torch.float32 for value in actual.values())
     errors = relative_errors(actual, expected)
-    assert max(error for name, error in errors.items() if "rpn" in name) < 0.2
+    assert {name: e for name, e in errors.items() if name.startswith("loss") and not e < loss_error} == {}
+    assert {name: e for name, e in errors.items() if not e < gradient_error} == {}
 
 
 def test_under_autocast_boxes_and_scores_are_fp32(device):

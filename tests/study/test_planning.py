@@ -6,7 +6,7 @@ import pytest
 import torch
 from tiny import FASTER, NARROW
 
-from giou_rcnn import model_zoo
+from giou_rcnn.config import shipped
 from giou_rcnn.data.synthetic import generate_shapes
 from giou_rcnn.errors import UserError
 from giou_rcnn.families import RCNN
@@ -21,10 +21,10 @@ def test_words_become_losses_with_their_weights():
     assert [
         (arm.folder, arm.overrides) for arm in choose_arms(["l1", "smooth_l1", "giou", "iou:2.50"], RCNN)
     ] == [
-        ("l1", {RCNN.loss: "smooth_l1", BETA: 0, RCNN.loss_weight: 1}),
-        ("smooth_l1", {RCNN.loss: "smooth_l1", BETA: 1, RCNN.loss_weight: 1}),
-        ("giou", {RCNN.loss: "giou", RCNN.loss_weight: 10}),
-        ("iou_x2.5", {RCNN.loss: "iou", RCNN.loss_weight: 2.5}),
+        ("l1", {RCNN.box_loss.key: "smooth_l1", BETA: 0, RCNN.box_loss.weight_key: 1}),
+        ("smooth_l1", {RCNN.box_loss.key: "smooth_l1", BETA: 1, RCNN.box_loss.weight_key: 1}),
+        ("giou", {RCNN.box_loss.key: "giou", RCNN.box_loss.weight_key: 10}),
+        ("iou_x2.5", {RCNN.box_loss.key: "iou", RCNN.box_loss.weight_key: 2.5}),
     ]
 
 
@@ -42,7 +42,7 @@ def test_words_become_losses_with_their_weights():
         ("--test nowhere.json", {}, "no such file"),
         ("--test {data}/val.json", {}, "has the images of --val"),
         ("", {"SEED": 4}, "use --seeds"),
-        ("", {RCNN.loss_weight: 4}, "use --losses"),
+        ("", {RCNN.box_loss.weight_key: 4}, "use --losses"),
         ("", {"DATASETS.TEST": ()}, "pass --train and --val"),
         ("", {"MODEL.ROI_HEADS.NAME": "StandardROIHeads"}, "has no iou loss"),
     ],
@@ -151,11 +151,11 @@ def test_a_test_set_that_was_trained_on_is_refused(study, capsys):
 def test_a_study_keeps_its_settings_when_a_release_changes_its_shipped_config(
     study, tmp_path, monkeypatch, capsys
 ):
-    configs = shutil.copytree(model_zoo.CONFIGS, tmp_path / "configs")
-    for module in model_zoo, planning:
+    configs = shutil.copytree(shipped.CONFIGS, tmp_path / "configs")
+    for module in shipped, planning:
         monkeypatch.setattr(module, "CONFIGS", configs)
     study.simulate({"l1": 0.1, "giou": 0.1}, seeds=2, leave_out=[("giou", 1)])
-    quick = model_zoo.find_config(FASTER)
+    quick = shipped.find_config(FASTER)
     quick.write_text(quick.read_text().replace("SOLVER:", "SOLVER:\n  MOMENTUM: 0.5"))
     for repeat in study, study.again:
         capsys.readouterr()

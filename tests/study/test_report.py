@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from tiny import FASTER, MASK
 
+from giou_rcnn.config.shipped import find_config
 from giou_rcnn.data.detections import read_detections
 from giou_rcnn.metrics import evaluate
-from giou_rcnn.model_zoo import find_config
 
 
 class Page(HTMLParser):

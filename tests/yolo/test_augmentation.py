@@ -6,7 +6,7 @@ from detectron2.data import transforms as T
 from tiny import YOLO, narrow_config
 
 from giou_rcnn.data import read_dataset
-from giou_rcnn.engine.batches import TrainingBatches
+from giou_rcnn.loading.batches import TrainingBatches
 from giou_rcnn.modeling.yolo.augmentation import RandomHSV, training_augmentation
 
 

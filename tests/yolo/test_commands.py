@@ -112,9 +112,9 @@ def test_fine_tuning_names_the_anchors_that_the_weights_had(overfitted, train, c
 @pytest.mark.parametrize(
     ("config", "settings", "message"),
     [
-        (YOLO, {RCNN.loss: "iou"}, f"Did you mean {FAMILY.loss}"),
-        (FASTER, {FAMILY.loss: "iou"}, "is a setting of YOLOv3"),
-        (YOLO, {RCNN.loss: "smooth_l1"}, "is a setting of R-CNN"),  # though that is the key's default
+        (YOLO, {RCNN.box_loss.key: "iou"}, f"Did you mean {FAMILY.box_loss.key}"),
+        (FASTER, {FAMILY.box_loss.key: "iou"}, "is a setting of YOLOv3"),
+        (YOLO, {RCNN.box_loss.key: "smooth_l1"}, "is a setting of R-CNN"),  # though it is the default
         (YOLO, {"MODEL.RESNETS.DEPTH": 101}, "not read by this model's backbone"),
         (YOLO, {"MODEL.YOLO.NMS_THRESH_TEST": 45}, "from 0 to 1"),
         (YOLO, {"MODEL.YOLO.ANCHORS": [[n / 10] * 2 for n in range(1, 10)]}, "in pixels"),
@@ -123,7 +123,7 @@ def test_fine_tuning_names_the_anchors_that_the_weights_had(overfitted, train, c
         (YOLO, {"MODEL.BACKBONE.FREEZE_AT": 2}, "Set MODEL.BACKBONE.FREEZE_AT 0"),
         (YOLO, {"MODEL.WEIGHTS": "darknet53.conv.74"}, "trains from scratch"),
         (YOLO, {"MODEL.MASK_ON": True}, "is a setting of R-CNN"),
-        (YOLO, {FAMILY.loss: "smooth_l1"}, "mse, iou, giou"),
+        (YOLO, {FAMILY.box_loss.key: "smooth_l1"}, "mse, iou, giou"),
         (YOLO, {"INPUT.MIN_SIZE_TEST": 32}, "MIN_SIZE_TEST and MAX_SIZE_TEST"),
         (YOLO, {"INPUT.MIN_SIZE_TRAIN": (100,)}, "multiples of 32"),
         (YOLO, {"MODEL.YOLO.ANCHORS": [[1, 2]]}, "nine"),

@@ -9,8 +9,8 @@ from tiny import words
 from yolo.darknet_files import backbone_layers, write_cfg, write_weights, yolov3_layers
 
 from giou_rcnn import load_config
-from giou_rcnn.engine.checkpoint import read_checkpoint
-from giou_rcnn.engine.weights import make_model
+from giou_rcnn.checkpoint.file import read_checkpoint
+from giou_rcnn.checkpoint.weights import make_model
 from giou_rcnn.errors import UserError
 from giou_rcnn.export.check import probe_image
 

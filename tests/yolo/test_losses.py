@@ -3,14 +3,14 @@ import math
 
 import pytest
 import torch
+from benchmarks.audit import DeviceWork
 from detectron2.utils.events import EventStorage
 from torchvision import ops
 
-from giou_rcnn.config import default_config
+from giou_rcnn.config.defaults import default_config
 from giou_rcnn.engine.history import MeanStorage
 from giou_rcnn.modeling.yolo.anchors import Anchors
 from giou_rcnn.modeling.yolo.losses import YOLOLosses
-from giou_rcnn.speed.audit import DeviceWork
 
 SIDE, CLASSES, IGNORE = 64, 3, 0.3
 SHAPES = torch.tensor(default_config().MODEL.YOLO.ANCHORS, dtype=torch.float64) / 6

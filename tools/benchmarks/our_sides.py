@@ -12,15 +12,17 @@ from detectron2.utils.env import seed_all_rng
 
 from benchmarks.sides import Steps
 from giou_rcnn import speed
-from giou_rcnn.engine.batches import TrainingBatches
+from giou_rcnn.checkpoint.run_folder import read_trained
+from giou_rcnn.checkpoint.weights import make_model
 from giou_rcnn.engine.devices import tune_own_process
-from giou_rcnn.engine.job_data import read_job_data
-from giou_rcnn.engine.loader import load
-from giou_rcnn.engine.predictor import Predictor
-from giou_rcnn.engine.run_folder import read_trained
 from giou_rcnn.engine.trainer import Trainer
-from giou_rcnn.engine.weights import make_model
-from giou_rcnn.speed import patching, winograd
+from giou_rcnn.loading.batches import TrainingBatches
+from giou_rcnn.loading.job_data import read_job_data
+from giou_rcnn.loading.loader import load
+from giou_rcnn.plugin.registration import register
+from giou_rcnn.predict.predictor import Predictor
+from giou_rcnn.speed import patching
+from giou_rcnn.speed.cpu import winograd
 
 PARTS = (*speed.REWRITES, "winograd", "allocator", "optimizer", "early_update")
 
@@ -31,6 +33,7 @@ def training_batches(cfg: CfgNode) -> TrainingBatches:
 
 def training(cfg: CfgNode, without: str = "") -> Steps:
     """The calls that tools/train_net.py makes, leaving out one of PARTS if asked to."""
+    register()
     if without != "allocator":
         tune_own_process(cfg)
     torch.backends.cudnn.deterministic = not cfg.CUDNN_BENCHMARK

@@ -15,17 +15,18 @@ from detectron2.config import CfgNode
 from detectron2.utils.file_io import PathManager
 
 from benchmarks import our_sides, sides, stock_sides
+from benchmarks.audit import losses_and_gradients, relative_errors
+from giou_rcnn.checkpoint.run_folder import read_trained
+from giou_rcnn.checkpoint.weights import make_model
 from giou_rcnn.cli import space_out_full_collections
 from giou_rcnn.cli.restart import tuned_environment
-from giou_rcnn.config import load_config
-from giou_rcnn.engine.catalog import load_dataset
-from giou_rcnn.engine.precision import compute_dtype
-from giou_rcnn.engine.run_folder import read_trained
-from giou_rcnn.engine.settings import take_input_settings
-from giou_rcnn.engine.weights import make_model
+from giou_rcnn.config.files import load_config
+from giou_rcnn.config.overrides import apply_settings, flatten
+from giou_rcnn.loading.catalog import load_dataset
+from giou_rcnn.modeling.pretrained import NEEDED_SETTINGS
+from giou_rcnn.plugin.registration import register
 from giou_rcnn.speed import accelerate
-from giou_rcnn.speed.audit import losses_and_gradients, relative_errors
-from giou_rcnn.speed.precision import PRECISIONS, resolve_precision
+from giou_rcnn.speed.precision import PRECISIONS, compute_dtype, resolve_precision
 
 CASES = {
     "faster-quick": "GIoU/quick_schedules/faster_rcnn_R_50_FPN_giou.yaml",
@@ -76,7 +77,7 @@ def _config(args: argparse.Namespace, case: str, batch: int = 2, precision: str 
     cfg.INPUT.MASK_FORMAT = load_dataset(cfg.DATASETS.TRAIN[0], "").mask_format
     start = read_trained(cfg.MODEL.WEIGHTS)
     if start.config:
-        take_input_settings(cfg, start.config, {})
+        apply_settings(cfg, {key: flatten(start.config)[key] for key in NEEDED_SETTINGS})
     # Both sides read the same file, since stock alone knows neither hf:// nor run folders.
     cfg.MODEL.WEIGHTS = PathManager.get_local_path(start.source)
     return cfg
@@ -217,6 +218,7 @@ def _time_share(name: str, without: Starting, with_all: Starting, turns: int, st
 
 
 def main(argv: Sequence[str]) -> None:
+    register()
     args = _parse(argv)
     os.environ["PYTHONWARNINGS"] = "ignore"  # stock's, in the sides' processes
     warnings.simplefilter("ignore")

@@ -9,11 +9,11 @@ import torch
 from detectron2.structures import Boxes, Instances
 
 from giou_rcnn import load_config, speed
+from giou_rcnn.checkpoint.weights import make_model
 from giou_rcnn.engine.history import MeanStorage
-from giou_rcnn.engine.precision import compute_dtype, in_precision
-from giou_rcnn.engine.samples import Sample
-from giou_rcnn.engine.weights import make_model
+from giou_rcnn.loading.mapper import Sample
 from giou_rcnn.modeling.yolo.anchors import Anchors
+from giou_rcnn.speed.precision import compute_dtype, in_precision
 
 SIDE = 608
 

@@ -11,10 +11,9 @@ from detectron2.structures import Boxes, Instances
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from giou_rcnn.families import YOLO
 from giou_rcnn.modeling.yolo.anchors import STRIDES, Anchors, decode
 from giou_rcnn.modeling.yolo.head import CLASSES, DELTAS, OBJECTNESS, YOLOHead
-from giou_rcnn.modeling.yolo.losses import YOLOLosses
+from giou_rcnn.modeling.yolo.losses import BOX_LOSS, YOLOLosses
 from giou_rcnn.modeling.yolo.settings import check_settings
 
 GREY = 127.5
@@ -66,9 +65,7 @@ class YOLOv3(nn.Module):
             "head": YOLOHead(
                 [shape.channels for shape in shapes], yolo.CONV_DIMS, yolo.NUM_CLASSES, yolo.NORM
             ),
-            "losses": YOLOLosses(
-                loss, YOLO.box_loss_weight(loss, yolo.BBOX_REG_LOSS_WEIGHT), yolo.IGNORE_THRESH
-            ),
+            "losses": YOLOLosses(loss, BOX_LOSS.weight(loss, yolo.BBOX_REG_LOSS_WEIGHT), yolo.IGNORE_THRESH),
             "anchor_shapes": yolo.ANCHORS,
             "pixel_mean": cfg.MODEL.PIXEL_MEAN,
             "pixel_std": cfg.MODEL.PIXEL_STD,

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from giou_rcnn.modeling.yolo.darknet import conv_unit
-from giou_rcnn.speed.precision import autocast
 
 ANCHORS_PER_CELL = 3
 # The columns of an anchor's row of outputs.
@@ -41,7 +40,7 @@ class _Branch(nn.Module):
             x = torch.cat([F.interpolate(self.reduce(coarser), scale_factor=2.0), x], dim=1)
         trunk = self.trunk(x)
         pixels = self.expand(trunk).permute(0, 2, 3, 1).flatten(0, 2)
-        with autocast(x.device, torch.float32):  # in bf16, box deltas keep under three digits
+        with torch.autocast(x.device.type, enabled=False):  # in bf16, box deltas keep under three digits
             outputs = self.anchor_outputs(pixels.to(self.anchor_outputs.weight.dtype))
         return trunk, outputs.reshape(x.shape[0], -1, self.anchor_outputs.out_features // ANCHORS_PER_CELL)
 

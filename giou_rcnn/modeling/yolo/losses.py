@@ -8,10 +8,18 @@ from detectron2.utils.events import get_event_storage
 from torch import Tensor
 from torch.nn import functional as F
 
+from giou_rcnn.modeling.box_loss import BoxLoss
 from giou_rcnn.modeling.overlap_log import log_overlaps
 from giou_rcnn.modeling.yolo.anchors import Anchors, decode, encode
 from giou_rcnn.modeling.yolo.head import CLASSES, DELTAS, OBJECTNESS
 from giou_rcnn.ops import OVERLAP_LOSSES
+
+BOX_LOSS = BoxLoss(
+    "MODEL.YOLO.BBOX_REG_LOSS_TYPE",
+    "MODEL.YOLO.BBOX_REG_LOSS_WEIGHT",
+    # Chosen on a validation split: see docs/yolo.md.
+    own_weights={"mse": 1.0} | dict.fromkeys(OVERLAP_LOSSES, 3.0),
+)
 
 
 @dataclass(frozen=True)

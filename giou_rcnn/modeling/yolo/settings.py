@@ -2,6 +2,7 @@
 
 import math
 from operator import attrgetter
+from typing import Any
 
 import torch
 from detectron2.config import CfgNode
@@ -27,7 +28,7 @@ def check_settings(cfg: CfgNode, strides: tuple[int, ...]) -> None:
     for key, (least, most) in _RANGES.items():
         if not least <= (value := attrgetter(key)(cfg)) <= most:
             raise UserError(f"{key} must be from {least} to {most}, not {value}")
-    if not _are_anchors(torch.tensor(cfg.MODEL.YOLO.ANCHORS)):
+    if not _are_anchors(cfg.MODEL.YOLO.ANCHORS):
         raise UserError("MODEL.YOLO.ANCHORS takes nine [width, height] pairs in pixels, from the smallest")
     if cfg.INPUT.MIN_SIZE_TEST != cfg.INPUT.MAX_SIZE_TEST:
         raise UserError(
@@ -40,7 +41,11 @@ def check_settings(cfg: CfgNode, strides: tuple[int, ...]) -> None:
             raise UserError(f"YOLOv3's INPUT sizes must be multiples of {STRIDES[-1]}, which {side} is not")
 
 
-def _are_anchors(shapes: torch.Tensor) -> bool:
+def _are_anchors(anchors: Any) -> bool:
+    try:
+        shapes = torch.tensor(anchors)
+    except (ValueError, TypeError):
+        return False
     if shapes.shape != (ANCHORS_PER_CELL * len(STRIDES), 2):
         return False
     area_by_scale = shapes.prod(dim=1).view(len(STRIDES), -1).sum(dim=1)

@@ -1,0 +1,125 @@
+"""A run's output folder: who may write to it, and which checkpoint is its latest."""
+
+import fcntl
+import itertools
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import yaml
+from detectron2.config import CfgNode
+
+from giou_rcnn.checkpoint.file import Checkpoint, DamagedCheckpoint, read_checkpoint
+from giou_rcnn.config.files import config_from_dump
+from giou_rcnn.errors import UserError
+from giou_rcnn.files import atomic_write
+
+logger = logging.getLogger(__name__)
+
+
+# What a run writes when it ends. The last are the detections' folders of several val sets.
+_ENDING = ("results.json", "detections.json", "comp4", "val[0-9]*_*/")
+
+
+def read_whole(path: Path) -> Checkpoint | None:
+    """A checkpoint with its tensors left on disk, or None if it is absent or damaged."""
+    try:
+        return read_checkpoint(path, lazily=True) if path.exists() else None
+    except DamagedCheckpoint as error:
+        logger.warning("Passing over a checkpoint: %s", error)
+        return None
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.config = self.path / "config.yaml"
+        self.metrics = self.path / "metrics.json"
+        self.results = self.path / "results.json"
+        self.status = self.path / "status.json"
+        self.log = self.path / "log.txt"
+        self.final = self.path / "model_final.pth"
+        self.best = self.path / "model_best.pth"
+        self.last = self.path / "model_last.pth"  # saved on a signal and before an evaluation
+
+    def periodic(self, steps: int) -> Path:
+        return self.path / f"model_{steps - 1:07d}.pth"
+
+    def is_used(self) -> bool:
+        return any(map(Path.exists, (self.config, self.metrics, self.results))) or any(
+            self.path.glob("model_*.pth")
+        )
+
+    def read_config(self) -> CfgNode | None:
+        """None if there is none, or if it is not one of ours."""
+        text = self.config.read_text("utf-8-sig", "replace") if self.config.exists() else ""
+        try:
+            return config_from_dump(text) if "\nGIOU:" in text else None
+        except yaml.YAMLError as error:
+            raise UserError(f"{self.config} is damaged: {' '.join(str(error).split())}") from error
+
+    def write_config(self, cfg: CfgNode) -> None:
+        with atomic_write(self.config) as stream:
+            stream.write(cfg.dump().encode())
+
+    def latest_checkpoint(self) -> Checkpoint | None:
+        """The whole checkpoint with the most steps behind it. There is no pointer file to go stale."""
+        periodic = sorted(self.path.glob("model_[0-9]*.pth"), reverse=True)
+        named = [path for path in (self.final, self.last) if path.exists()]
+        newest = [*map(read_whole, named), next(filter(None, map(read_whole, periodic)), None)]
+        if found := [checkpoint for checkpoint in newest if checkpoint]:
+            return read_checkpoint(max(found, key=lambda checkpoint: checkpoint.steps).source)
+        if periodic or named:
+            raise UserError(f"Every checkpoint in {self.path} is damaged")
+        return None
+
+    def reopen(self) -> None:
+        """Before a finished run trains on, set its ending aside, so that it cannot pass for the new one's."""
+        ending = [path for name in _ENDING for path in self.path.glob(name)]
+        final = read_whole(self.final)
+        if final is None and self.final.exists():
+            ending.append(self.final)
+        if ending:
+            archive = new_numbered_folder(self.path, "earlier_end")
+            for path in ending:
+                path.replace(archive / path.name)
+        if final:
+            self.final.replace(self.periodic(final.steps))
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other jobs out. A POSIX lock dies with its process, and forks do not inherit it."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        with (self.path / ".lock").open("w") as lock:
+            try:
+                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except (BlockingIOError, PermissionError) as error:
+                raise UserError(
+                    f"Another job is running in {self.path}. Choose another OUTPUT_DIR."
+                ) from error
+            except OSError as error:  # some network file systems have no locks
+                logger.warning(
+                    "Cannot lock %s (%s): take care to start no second job there", self.path, error
+                )
+            yield
+
+
+def new_numbered_folder(parent: Path, name: str) -> Path:
+    parent.mkdir(parents=True, exist_ok=True)
+    for number in itertools.count(1):
+        with suppress(FileExistsError):
+            (path := parent / f"{name}_{number}").mkdir()
+            break
+    return path
+
+
+def read_trained(run: str | Path) -> Checkpoint:
+    """A checkpoint, or the latest one of a run's folder."""
+    if not Path(run).is_dir():
+        return read_checkpoint(run)
+    checkpoint = RunFolder(run).latest_checkpoint()
+    if checkpoint is None:
+        inside = next((f", but there is in {path.parent}" for path in Path(run).glob("*/*/model_*.pth")), "")
+        raise UserError(f"There is no checkpoint in {run}{inside}")
+    return checkpoint

@@ -1,0 +1,1 @@
+"""The settings: their defaults, files, overrides, checks and roles."""

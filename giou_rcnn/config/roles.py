@@ -1,0 +1,47 @@
+"""Which settings may differ when a run is resumed, within a study, and when weights are scored."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, eq=False)
+class Role:
+    resuming_may_change: bool
+    study_may_change: bool  # between its runs
+    scoring_may_change: bool  # else it comes from the weights, unless the command names it
+
+
+PLACE = Role(True, True, True)  # where things are; the labels themselves are compared
+ROUTINE = Role(True, True, True)  # how the run is carried out, with no bearing on what it learns
+METHOD = Role(True, False, True)  # how the remaining steps are taken
+RECIPE = Role(False, False, True)
+MODEL = Role(False, False, False)
+
+# The longest prefix of a key decides.
+_ROLES = {
+    "": RECIPE,
+    "CUDNN_BENCHMARK": ROUTINE,
+    "DATALOADER.NUM_WORKERS": PLACE,
+    "DATASETS.": PLACE,
+    "GIOU.ACCELERATE": METHOD,
+    "GIOU.ACCUMULATION_STEPS": METHOD,
+    "GIOU.COMPILE": METHOD,
+    "GIOU.CUDA_GRAPHS": ROUTINE,
+    "GIOU.IMAGES": PLACE,
+    "GIOU.PRECISION": METHOD,
+    "GIOU.VAL_IMAGES": PLACE,
+    "INPUT.": MODEL,
+    "MODEL.": MODEL,
+    "MODEL.DEVICE": PLACE,
+    "MODEL.WEIGHTS": METHOD,
+    "OUTPUT_DIR": PLACE,
+    "SOLVER.": METHOD,
+    "SOLVER.CHECKPOINT_PERIOD": ROUTINE,
+    "SOLVER.IMS_PER_BATCH": RECIPE,
+    "TEST.DETECTIONS_PER_IMAGE": MODEL,
+    "TEST.EVAL_PERIOD": ROUTINE,
+    "VIS_PERIOD": ROUTINE,
+}
+
+
+def role_of(key: str) -> Role:
+    return _ROLES[max(filter(key.startswith, _ROLES), key=len)]

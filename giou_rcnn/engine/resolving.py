@@ -1,0 +1,113 @@
+"""Resolve a job's config from its file, overrides, device, weights and data. Then it is frozen."""
+
+import logging
+import secrets
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+from detectron2.config import CfgNode
+from detectron2.engine import DefaultTrainer
+
+from giou_rcnn.checkpoint.file import Checkpoint
+from giou_rcnn.config.overrides import apply_settings, as_lists, flatten
+from giou_rcnn.config.roles import role_of
+from giou_rcnn.data.masks import POLYGONS, RLE
+from giou_rcnn.engine.distributed import on_main
+from giou_rcnn.engine.request import JobRequest
+from giou_rcnn.engine.resuming import reconcile
+from giou_rcnn.errors import UserError
+from giou_rcnn.families import family_of
+from giou_rcnn.loading.catalog import is_registered
+from giou_rcnn.loading.job_data import JobData, read_job_data
+from giou_rcnn.loading.mapper import usable_objects
+from giou_rcnn.metrics.protocols import COCO_LIMIT, detection_limit
+from giou_rcnn.modeling import pretrained
+
+logger = logging.getLogger(__name__)
+
+
+def resolve(
+    request: JobRequest, processes: int, weights: Checkpoint | None = None, *, resuming: bool = False
+) -> tuple[CfgNode, JobData]:
+    """The frozen config and the checked data, for a job that starts from, resumes or scores `weights`."""
+    cfg = DefaultTrainer.auto_scale_workers(request.stated_config(), processes)
+    named, trained = set(request.overrides), weights.config if weights else None
+    resumed = trained if resuming else None
+
+    if request.eval_only and weights:
+        cfg.MODEL.WEIGHTS = weights.source
+        # Stock's checkpoints have no class names: those of the training labels, if named, give the order.
+        train = [] if trained else [name for name in cfg.DATASETS.TRAIN if not is_registered(name)]
+        if trained:
+            _take_model_settings(cfg, trained, request.overrides)
+        else:
+            logger.info("The weights name no classes, so the labels' order is taken to be theirs")
+    else:
+        train = cfg.DATASETS.TRAIN
+        if cfg.SEED < 0:
+            cfg.SEED = resumed.SEED if resumed else on_main(lambda: secrets.randbelow(2**31))
+        if trained:
+            _take_input_settings(cfg, trained, named)
+
+    known_classes = trained.GIOU.CLASS_NAMES if trained else []
+    data = read_job_data(cfg, train, known_classes, may_change_classes=not request.eval_only)
+    if resumed and resumed.TEST.DETECTIONS_PER_IMAGE == cfg.TEST.DETECTIONS_PER_IMAGE:
+        named.add("TEST.DETECTIONS_PER_IMAGE")
+    _fit_to_data(cfg, data, named)
+    if resumed and weights:
+        if "INPUT.MASK_FORMAT" not in named:
+            cfg.INPUT.MASK_FORMAT = resumed.INPUT.MASK_FORMAT
+        reconcile(cfg, data, weights)
+    cfg.freeze()
+    return cfg, data
+
+
+def _take_input_settings(cfg: CfgNode, trained: CfgNode, named: Collection[str]) -> None:
+    """To fine-tune weights, feed them as they were fed, unless the command says otherwise."""
+    stored = flatten(trained)
+    apply_settings(cfg, {key: stored[key] for key in pretrained.NEEDED_SETTINGS if key not in named})
+    if as_lists(cfg.MODEL.YOLO.ANCHORS) != as_lists(trained.MODEL.YOLO.ANCHORS):
+        logger.warning(
+            "The weights must learn other anchors than their own, which are MODEL.YOLO.ANCHORS '%s'",
+            trained.MODEL.YOLO.ANCHORS,
+        )
+
+
+def _take_model_settings(cfg: CfgNode, trained: CfgNode, overrides: Mapping[str, Any]) -> None:
+    """To score weights, build their model as it was trained, whatever the config file says."""
+    stored = {key: value for key, value in flatten(trained).items() if not role_of(key).scoring_may_change}
+    apply_settings(cfg, stored)
+    apply_settings(cfg, {key: value for key, value in overrides.items() if key in stored})
+
+
+def _fit_to_data(cfg: CfgNode, data: JobData, named: Collection[str]) -> None:
+    """Set what follows from the data. A detection limit or mask format whose key is `named` stays."""
+    names = data.class_names
+    cfg.GIOU.CLASS_NAMES = names
+    apply_settings(cfg, {family_of(cfg).num_classes: len(names)})
+    logger.info("Classes (%d): %s", len(names), ", ".join(names[:10]) + (", ..." if len(names) > 10 else ""))
+
+    datasets = [*data.train, *data.test.values()]
+    limit = max(detection_limit(dataset) for dataset in datasets)
+    crowded = limit > max(cfg.TEST.DETECTIONS_PER_IMAGE, COCO_LIMIT)
+    if crowded and "TEST.DETECTIONS_PER_IMAGE" not in named:
+        family_of(cfg).allow_detections(cfg, limit)
+        logger.info("The images are crowded, so the model may make %d detections in each", limit)
+
+    if cfg.MODEL.MASK_ON:
+        # Under "polygon", only an image that has an RLE mask gets bitmasks, which are far larger.
+        kinds = {kind for d in data.train or datasets for kind in np.unique(d.mask_kinds[d.trainable])}
+        if "INPUT.MASK_FORMAT" not in named:
+            cfg.INPUT.MASK_FORMAT = "bitmask" if RLE in kinds and POLYGONS not in kinds else "polygon"
+        for dataset in data.train:
+            if dataset.masks is None:
+                raise UserError(
+                    f"{dataset.source} has no masks: use a faster_rcnn config, or MODEL.MASK_ON False"
+                )
+            maskless = np.flatnonzero(dataset.trainable & ~usable_objects(dataset, needs_masks=True))
+            if len(maskless):
+                first = dataset.image_files[dataset.image_index[maskless[0]]]
+                logger.warning(
+                    "%d objects without a mask are not trained on; one is in %s", len(maskless), first
+                )

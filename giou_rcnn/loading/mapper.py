@@ -1,0 +1,79 @@
+"""One image of a data set, as the dict that a Detectron2 model takes."""
+
+from typing import Any, Self
+
+import numpy as np
+import torch
+from detectron2.config import CfgNode
+from detectron2.data import detection_utils
+from detectron2.data import transforms as T
+from detectron2.structures import BoxMode, Instances
+from numpy.typing import NDArray
+
+from giou_rcnn.data import Dataset
+from giou_rcnn.data.images import read_dataset_image
+from giou_rcnn.data.masks import NO_MASK, RLE
+from giou_rcnn.families import family_of
+
+Sample = dict[str, Any]
+
+
+def usable_objects(dataset: Dataset, needs_masks: bool) -> NDArray[np.bool_]:
+    return dataset.trainable & (dataset.mask_kinds != NO_MASK) if needs_masks else dataset.trainable
+
+
+class Mapper:
+    """Stock's `DatasetMapper`, on our image reader. Augmentation draws from NumPy's global generator."""
+
+    def __init__(self, cfg: CfgNode, steps: list[T.Augmentation]) -> None:
+        self._family = family_of(cfg)
+        self._crops = isinstance(steps[0], T.RandomCrop)
+        self._steps = T.AugmentationList(steps)
+        self._channels = {"RGB": slice(None), "BGR": slice(None, None, -1)}[cfg.INPUT.FORMAT]
+        self._mask_format = cfg.INPUT.MASK_FORMAT
+        self.with_masks = cfg.MODEL.MASK_ON
+
+    @classmethod
+    def for_testing(cls, cfg: CfgNode) -> Self:
+        return cls(cfg, detection_utils.build_augmentation(cfg, is_train=False))
+
+    @classmethod
+    def for_training(cls, cfg: CfgNode) -> list[Self]:
+        """A batch uses one of these."""
+        crop = [T.RandomCrop(cfg.INPUT.CROP.TYPE, cfg.INPUT.CROP.SIZE)] if cfg.INPUT.CROP.ENABLED else []
+        return [cls(cfg, crop + steps) for steps in family_of(cfg).augmentations(cfg)]
+
+    def from_pixels(self, rgb: NDArray[np.uint8]) -> tuple[Sample, T.Transform]:
+        resized = T.AugInput(rgb)
+        transform = self._steps(resized)
+        image = torch.from_numpy(resized.image[:, :, self._channels].transpose(2, 0, 1).copy())
+        return {"image": image, "height": rgb.shape[0], "width": rgb.shape[1]}, transform
+
+    def from_dataset(self, dataset: Dataset, index: int, usable: NDArray[np.bool_] | None = None) -> Sample:
+        """With `usable`, a flag for each of the data set's objects, the sample holds those as targets."""
+        sample, transform = self.from_pixels(read_dataset_image(dataset, index))
+        sample.update(image_id=dataset.image_ids[index], file_name=dataset.image_files[index])
+        if usable is not None:
+            rows = dataset.object_slice(index)
+            objects = rows.start + np.flatnonzero(usable[rows])
+            sample["instances"] = self._targets(dataset, objects, transform, tuple(sample["image"].shape[1:]))
+        return sample
+
+    def _targets(
+        self, dataset: Dataset, objects: NDArray[np.intp], transform: T.Transform, size: tuple[int, ...]
+    ) -> Instances:
+        annotations = []
+        for row in objects.tolist():
+            annotation = {
+                "bbox": dataset.boxes[row].tolist(),
+                "bbox_mode": BoxMode.XYWH_ABS,
+                "category_id": int(dataset.class_index[row]),
+            }
+            if self.with_masks and dataset.masks is not None:
+                annotation["segmentation"] = dataset.masks[row]
+            annotations.append(detection_utils.transform_instance_annotations(annotation, transform, size))
+        mask_format = "bitmask" if RLE in dataset.mask_kinds[objects] else self._mask_format
+        targets = self._family.targets(annotations, size, mask_format)
+        if self._crops and targets.has("gt_masks"):
+            targets.gt_boxes = targets.gt_masks.get_bounding_boxes()
+        return detection_utils.filter_empty_instances(targets)

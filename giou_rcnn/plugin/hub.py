@@ -1,0 +1,82 @@
+"""`hf://owner/name` weights: torchvision-style ResNets from the Hugging Face Hub."""
+
+import json
+import pickle
+import re
+from pathlib import Path
+from typing import IO, Any
+
+from detectron2.config import CfgNode
+from detectron2.utils.file_io import PathManager
+from filelock import FileLock
+from iopath.common.file_io import PathHandler
+
+from giou_rcnn.errors import UserError
+from giou_rcnn.files import atomic_write
+from giou_rcnn.modeling.pretrained import NEEDED_SETTINGS, PREFIX, meet_settings
+
+
+def _detectron2_name(name: str) -> str:
+    name = re.sub(r"^layer(\d)", lambda stage: f"res{int(stage[1]) + 1}", name)
+    name = re.sub(r"bn(\d)", r"conv\1.norm", name)
+    name = name.replace("downsample.0", "shortcut").replace("downsample.1", "shortcut.norm")
+    return name if name.startswith("res") else f"stem.{name}"
+
+
+def _download(repository: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        description = json.loads(Path(hf_hub_download(repository, "config.json")).read_bytes())
+        weights = Path(hf_hub_download(repository, "model.safetensors"))
+    except Exception as error:  # the Hub's errors share no base class
+        raise UserError(f"Cannot download {PREFIX}{repository}: {str(error).splitlines()[0]}") from error
+    mean = [round(255 * value, 3) for value in description.get("pretrained_cfg", {}).get("mean", [])]
+    if "resne" not in description.get("architecture", "") or mean != NEEDED_SETTINGS["MODEL.PIXEL_MEAN"]:
+        raise UserError(
+            f"{PREFIX}{repository} is not a timm ResNet with ImageNet's normalisation, "
+            f"such as {PREFIX}timm/resnet50.tv_in1k"
+        )
+    return weights
+
+
+class HubHandler(PathHandler):
+    """Serves the weights in the zoo's own `.pkl` form, so that stock's checkpointer loads them too."""
+
+    def _get_supported_prefixes(self) -> list[str]:
+        return [PREFIX]
+
+    def _get_local_path(self, path: str, force: bool = False, **kwargs: Any) -> str:
+        from huggingface_hub import cached_assets_path
+        from safetensors.numpy import load_file
+
+        repository = path.removeprefix(PREFIX)
+        original = _download(repository)
+        revision = original.parent.name
+        converted = cached_assets_path("giou_rcnn", repository) / f"{revision}.pkl"
+        with FileLock(converted.with_suffix(".lock")):
+            if not converted.exists():
+                weights = {
+                    _detectron2_name(name): array
+                    for name, array in load_file(original).items()
+                    if not name.startswith("fc.") and not name.endswith("num_batches_tracked")
+                }
+                with atomic_write(converted) as stream:
+                    pickle.dump({"model": weights, "__author__": path, "matching_heuristics": True}, stream)
+        return str(converted)
+
+    def _open(self, path: str, mode: str = "r", buffering: int = -1, **kwargs: Any) -> IO[Any]:
+        return Path(self._get_local_path(path)).open(mode, buffering)
+
+
+def install() -> None:
+    if "freeze" in vars(CfgNode):
+        return
+    PathManager.register_handler(HubHandler())
+
+    # Freezing is the one point at which anyone's training script has its final MODEL.WEIGHTS.
+    def freeze(cfg: CfgNode) -> None:
+        meet_settings(cfg)
+        super(CfgNode, cfg).freeze()
+
+    CfgNode.freeze = freeze
