@@ -3,5 +3,3 @@
 from giou_rcnn.data.dataset import Dataset
 from giou_rcnn.data.formats.records import from_records
 from giou_rcnn.data.reading import read_dataset
-
-__all__ = ["Dataset", "from_records", "read_dataset"]

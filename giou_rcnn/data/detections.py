@@ -220,7 +220,7 @@ def _read_comp4(folder: Path, dataset: Dataset) -> Detections:
     return Detections(image_index, np.array(class_index, np.int64), table[:, 0].copy(), table[:, 1:].copy())
 
 
-def _renumber(entries: list[dict[str, Any]], key: str, names: list[str], lookup: IdIndex) -> IdIndex:
+def _renumber(entries: list[dict[str, Any]], key: str, names: Sequence[str], lookup: IdIndex) -> IdIndex:
     def plain(name: Any) -> str:
         return PureWindowsPath(str(name)).name if key == "file_name" else str(name)
 

@@ -84,7 +84,7 @@ def _compressed(rle: _Rle) -> dict[str, Any]:
     if isinstance(rle.counts, str):
         from giou_rcnn.data.run_lengths import count_pixels  # numba takes a while to load
 
-        covered = count_pixels([rle.counts]).sum()
+        covered = int(count_pixels([rle.counts]).sum())
     else:
         covered = sum(rle.counts)
     if covered != height * width or not rle.counts:

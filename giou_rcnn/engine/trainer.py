@@ -21,7 +21,6 @@ from giou_rcnn.families import family_of
 from giou_rcnn.loading.batches import MODEL, TrainingBatches, derive_seed
 from giou_rcnn.loading.mapper import Sample
 from giou_rcnn.speed import training
-from giou_rcnn.speed.cpu import early_update
 from giou_rcnn.speed.precision import compute_dtype, in_precision
 from giou_rcnn.speed.temporary import TemporaryAttributes, merged, with_attributes
 from giou_rcnn.speed.transfers import LateRead
@@ -74,13 +73,6 @@ class Trainer:
     def _faster_attributes(self) -> TemporaryAttributes:
         cfg, model, alone = self.cfg, self.model, comm.get_world_size() == 1
         groups = [training.folded_norms(model, compute_dtype(cfg))]
-        if (
-            alone
-            and len(self.batches.slots) == 1
-            and not self._scaler.is_enabled()
-            and early_update.suits(cfg, model)
-        ):
-            groups.append(early_update.working_weights(model, self._optimizer, compute_dtype(cfg)))
         if self._device.type == "cuda":
             groups.append(training.remembered_anchors(model))
         if alone and self._device.type == "cuda" and cfg.GIOU.CUDA_GRAPHS:

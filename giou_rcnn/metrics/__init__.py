@@ -8,26 +8,3 @@ from giou_rcnn.metrics.matching import MatchRecord, match
 from giou_rcnn.metrics.protocols import PROTOCOLS, SIZES, Protocol, detection_limit
 from giou_rcnn.metrics.summary import evaluate, summarize
 from giou_rcnn.metrics.tables import format_differences, format_results
-
-__all__ = [
-    "PROTOCOLS",
-    "SIZES",
-    "Detections",
-    "Difference",
-    "GroundTruth",
-    "MatchRecord",
-    "Protocol",
-    "average_precision",
-    "compare",
-    "detection_limit",
-    "evaluate",
-    "evaluate_arrays",
-    "format_differences",
-    "format_results",
-    "from_arrays",
-    "interval",
-    "match",
-    "mean_over_classes",
-    "resample_images",
-    "summarize",
-]

@@ -3,5 +3,3 @@
 from giou_rcnn.modeling.rcnn.box_predictor import GIoUOutputLayers
 from giou_rcnn.modeling.rcnn.roi_heads import GIoUCascadeROIHeads, GIoURes5ROIHeads, GIoUROIHeads
 from giou_rcnn.modeling.yolo import YOLOv3
-
-__all__ = ["GIoUCascadeROIHeads", "GIoUOutputLayers", "GIoUROIHeads", "GIoURes5ROIHeads", "YOLOv3"]

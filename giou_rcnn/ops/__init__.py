@@ -2,14 +2,3 @@
 
 from giou_rcnn.ops.losses import OVERLAP_LOSSES, ciou_loss, diou_loss, giou_loss, iou_loss
 from giou_rcnn.ops.overlap import Overlap, pairwise_giou, pairwise_iou
-
-__all__ = [
-    "OVERLAP_LOSSES",
-    "Overlap",
-    "ciou_loss",
-    "diou_loss",
-    "giou_loss",
-    "iou_loss",
-    "pairwise_giou",
-    "pairwise_iou",
-]

@@ -4,5 +4,3 @@ from giou_rcnn.speed.folded_weights import fold_for_good
 from giou_rcnn.speed.optimizer import build_optimizer
 from giou_rcnn.speed.process import tune_process
 from giou_rcnn.speed.rewrites import REWRITES, accelerate
-
-__all__ = ["REWRITES", "accelerate", "build_optimizer", "fold_for_good", "tune_process"]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from detectron2.layers import FrozenBatchNorm2d
 from detectron2.modeling.roi_heads import FastRCNNConvFCHead
-from torch import Tensor, nn
+from torch import nn
 
 from giou_rcnn.speed.constants import declare_constant
 from giou_rcnn.speed.layer import scaled
@@ -18,15 +18,11 @@ def folded_weights(model: nn.Module, dtype: torch.dtype) -> TemporaryAttributes:
     """For a model whose weights stay as they are, while it predicts under autocast to `dtype`."""
     if not is_known_code(model):
         return {}
-    large = set(large_layers(model))
+    large = set(_large_layers(model))
     folded: dict[nn.Module, Attributes] = {}
     for layer in model.modules():
         if isinstance(layer, nn.Conv2d | nn.Linear):
-            fold = layer in large and type(getattr(layer, "norm", None)) in (
-                FrozenBatchNorm2d,
-                nn.BatchNorm2d,
-            )
-            folded[layer], _ = stand_in(layer, dtype if layer in large else layer.weight.dtype, fold=fold)
+            folded[layer] = _folded(layer, dtype) if layer in large else {"weight": layer.weight.detach()}
             declare_constant(folded[layer]["weight"])
     return folded
 
@@ -40,7 +36,7 @@ def fold_for_good(model: nn.Module, dtype: torch.dtype) -> None:
         declare_constant(layer.get_parameter("weight"))
 
 
-def large_layers(model: nn.Module) -> list[Any]:
+def _large_layers(model: nn.Module) -> list[Any]:
     """The stock layers that hold most weights. Those that predict, and may do so in fp32, are left out."""
     modules: list[Any] = list(model.modules())
     convs = [m for m in modules if is_stock_conv(m) and (m.norm is not None or m.kernel_size != (1, 1))]
@@ -48,9 +44,8 @@ def large_layers(model: nn.Module) -> list[Any]:
 
 
 @torch.no_grad()
-def stand_in(layer: Any, dtype: torch.dtype, *, fold: bool) -> tuple[Attributes, Tensor | None]:
-    """The layer's weight in `dtype`, with its batch norm folded in if asked, and that norm's scale."""
-    if not fold:
-        return {"weight": layer.weight.detach().to(dtype)}, None
+def _folded(layer: Any, dtype: torch.dtype) -> Attributes:
+    if type(getattr(layer, "norm", None)) not in (FrozenBatchNorm2d, nn.BatchNorm2d):
+        return {"weight": layer.weight.detach().to(dtype)}
     scale, shift = scale_and_shift(layer.norm, layer.bias)
-    return {"weight": scaled(layer.weight, scale).to(dtype), "bias": shift, "norm": None}, scale
+    return {"weight": scaled(layer.weight, scale).to(dtype), "bias": shift, "norm": None}

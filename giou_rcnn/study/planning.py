@@ -188,4 +188,4 @@ def _check_scorable(datasets: dict[str, Dataset], train: list[Dataset]) -> None:
 
 
 def _digest(datasets: list[Dataset]) -> str:
-    return JobData(datasets[0].class_names, datasets, {}).digest
+    return JobData(list(datasets[0].class_names), datasets, {}).digest

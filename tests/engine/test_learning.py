@@ -21,7 +21,6 @@ def test_a_mask_rcnn_learns_to_find_shapes_that_it_has_not_seen(tmp_path, backbo
     }
     assert train(config=MASK, **one_class, **settings) == 0
     results = results_of(train.output)
-    print({k: (results[k]["AP"], results[k]["AP50"]) for k in ("bbox", "segm")})
     assert results["bbox"]["AP50"] > 70
     assert results["bbox"]["AP"] > 30
     assert results["segm"]["AP50"] > 50

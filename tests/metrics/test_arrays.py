@@ -108,7 +108,7 @@ import sys
 from numba.core import caching
 caching.CacheImpl._locator_classes = []  # as when no folder can be written to
 import giou_rcnn.data.detections
-from giou_rcnn.metrics.jit import compiled
+from giou_rcnn.jit import compiled
 assert compiled(lambda a: a + 1)(1) == 2 and "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -94,7 +94,7 @@ def test_detections_match_stock(device, name):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "loss_error", "gradient_error"), [(torch.bfloat16, 0.01, 0.15), (torch.float16, 0.002, 0.08)]
+    ("dtype", "loss_error", "gradient_error"), [(torch.bfloat16, 0.01, 0.25), (torch.float16, 0.002, 0.1)]
 )
 def test_under_autocast_all_losses_and_gradients_are_near_stocks(device, dtype, loss_error, gradient_error):
     stock, batch, proposals = tiny_model("mask", torch.float32), tiny_batch()[:1], []

@@ -42,8 +42,11 @@ def losses_and_gradients(
     model.train().zero_grad()
     with EventStorage(), pinned_sampling(), float64_nms(), autocast(next(model.parameters()).device, dtype):
         losses = model(batch)
-    torch.stack(list(losses.values())).sum().backward()
-    gradients = {name: value.grad for name, value in model.named_parameters() if value.grad is not None}
+    scale = 1024  # as a GradScaler would, or small gradients vanish in fp16
+    (scale * torch.stack(list(losses.values())).sum()).backward()
+    gradients = {
+        name: value.grad / scale for name, value in model.named_parameters() if value.grad is not None
+    }
     return {name: loss.detach() for name, loss in losses.items()} | gradients
 
 

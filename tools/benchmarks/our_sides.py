@@ -24,7 +24,7 @@ from giou_rcnn.predict.predictor import Predictor
 from giou_rcnn.speed import patching
 from giou_rcnn.speed.cpu import winograd
 
-PARTS = (*speed.REWRITES, "winograd", "allocator", "optimizer", "early_update")
+PARTS = (*speed.REWRITES, "winograd", "allocator", "optimizer")
 
 
 def training_batches(cfg: CfgNode) -> TrainingBatches:
@@ -41,8 +41,6 @@ def training(cfg: CfgNode, without: str = "") -> Steps:
         winograd.FEWEST_CHANNELS = sys.maxsize
     if without == "optimizer":
         speed.build_optimizer = solver.build_optimizer
-    if without == "early_update":
-        patching.KNOWN_PACKAGES = ()
     seed_all_rng(cfg.SEED)
     plain = cfg.clone()
     plain.GIOU.ACCELERATE = False
@@ -61,8 +59,8 @@ def training(cfg: CfgNode, without: str = "") -> Steps:
             yield
 
 
-def inference(cfg: CfgNode, files: Sequence[Path], baked: bool = True) -> Steps:
-    if not baked:
+def inference(cfg: CfgNode, files: Sequence[Path], folded: bool = True) -> Steps:
+    if not folded:
         patching.KNOWN_PACKAGES = ()
     overrides = [
         "MODEL.DEVICE",

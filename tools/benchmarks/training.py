@@ -206,8 +206,10 @@ def _time_shares(args: argparse.Namespace, precision: str) -> None:
         )
     for run in args.runs:
         cfg, files = _inference_job(args, run, False, precision)
-        lacking, whole = (sides.started(our_sides.inference, cfg, files, baked) for baked in (False, True))
-        _time_share(f"baking, to predict with {run.name}", lacking, whole, args.turns, _steps_per_turn(cfg))
+        lacking, whole = (sides.started(our_sides.inference, cfg, files, folded) for folded in (False, True))
+        _time_share(
+            f"folded weights, to predict with {run.name}", lacking, whole, args.turns, _steps_per_turn(cfg)
+        )
 
 
 def _time_share(name: str, without: Starting, with_all: Starting, turns: int, steps: int) -> None:

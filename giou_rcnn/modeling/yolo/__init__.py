@@ -2,5 +2,3 @@
 
 from giou_rcnn.modeling.yolo.darknet import DarkNet53
 from giou_rcnn.modeling.yolo.detector import YOLOv3
-
-__all__ = ["DarkNet53", "YOLOv3"]

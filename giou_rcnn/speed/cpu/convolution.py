@@ -4,20 +4,16 @@ The choice depends on shapes and the CPU's features, never on timing, so that a 
 """
 
 import itertools
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from giou_rcnn.speed.cpu import winograd
 from giou_rcnn.speed.cpu.elementwise import finish, scaled_as
 from giou_rcnn.speed.cpu.products import can_pack, mkl_is_slow, onednn_convolution, packed_product, product
-from giou_rcnn.speed.layer import Layer, scaled
+from giou_rcnn.speed.layer import Device, Gradients, Layer, convolve, scaled
 from giou_rcnn.speed.pixels import as_maps, as_rows
-
-Gradients = tuple[Tensor | None, Tensor | None]
 
 FEWEST_SPARSE_PIXELS = 8192
 
@@ -43,16 +39,12 @@ class _Direct:
 
     def gradients(self, grad: Tensor, needs_x: bool, needs_weight: bool) -> Gradients:
         by_product = grad.dtype != torch.bfloat16 and not mkl_is_slow(grad)
-        geometry = self.layer.stride, self.layer.padding, (1, 1), False, (0, 0), 1
-        wanted = needs_x, needs_weight and not by_product, False
-        grad_x, grad_weight, _ = torch.ops.aten.convolution_backward(
-            grad, self.x, self._folded(), None, *geometry, wanted
+        grad_x, grad_weight = self.layer.gradients(
+            grad, self.x, self._folded(), needs_x, needs_weight and not by_product
         )
-        if not needs_weight:
-            return grad_x, None
-        if by_product:
+        if needs_weight and by_product:
             grad_weight = self._weight_gradient(as_rows(grad))
-        return grad_x, scaled(grad_weight, self.scale)
+        return grad_x, None if grad_weight is None else scaled(grad_weight, self.scale)
 
     def _weight_gradient(self, grad_rows: Tensor) -> Tensor:
         return as_maps(product(grad_rows.T, self._window_rows()), self.weight.shape)
@@ -132,7 +124,7 @@ class _Winograd(_Direct):
         return grad_x, scaled(grad_weight, self.scale)
 
 
-def _kernels(x: Tensor, weight: Tensor, scale: Tensor | None, layer: Layer) -> _Direct:
+def _kernels_for(x: Tensor, weight: Tensor, scale: Tensor | None, layer: Layer) -> _Direct:
     (images, _, height, width), (outputs, _, *window), kind = x.shape, weight.shape, _Direct
     pixels = images * (height // layer.stride[0]) * (width // layer.stride[1])
     if window == [3, 3] and layer.stride == layer.padding == (1, 1) and winograd.pays(x, weight):
@@ -147,56 +139,7 @@ def _kernels(x: Tensor, weight: Tensor, scale: Tensor | None, layer: Layer) -> _
     return kind(x, weight, scale, layer)
 
 
-def convolve(
-    x: Tensor,
-    weight: Tensor,
-    scale: Tensor | None,
-    shift: Tensor | None,
-    residual: Tensor | None,
-    layer: Layer,
-) -> Tensor:
-    """relu(conv(x, weight) * scale + shift + residual), on channels-last maps, in the type of `x`.
-
-    `scale` is a constant.
-    """
-    if torch.is_grad_enabled() or weight.dtype != x.dtype:
-        return CpuConvolution.apply(x, weight, scale, shift, residual, layer)
-    return _kernels(x, weight, scale, layer).forward(shift, residual)  # nothing to cast or to save
-
-
-class CpuConvolution(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        scale: Tensor | None,
-        shift: Tensor | None,
-        residual: Tensor | None,
-        layer: Layer,
-    ) -> Tensor:
-        ctx.layer, ctx.stored_as, ctx.scale = layer, weight.dtype, scale
-        if weight.dtype != x.dtype:  # the cast reads the weights anyway, so it takes the scale with it
-            weight = scaled_as(weight, scale, x.dtype)
-            scale = None
-        # Detached, because autograd refuses a later in-place change to a view made here.
-        y = _kernels(x, weight, scale, layer).forward(shift, residual).detach()
-        ctx.save_for_backward(x, weight, scale, y if layer.relu else None)
-        return y
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, scale, y = ctx.saved_tensors
-        needs_x, needs_weight, _, needs_shift, needs_residual = ctx.needs_input_grad[:5]
-        grad = grad.contiguous(memory_format=torch.channels_last)
-        if y is not None:
-            grad = torch.ops.aten.threshold_backward(grad, y, 0)
-        grad_x, grad_weight = _kernels(x, weight, scale, ctx.layer).gradients(grad, needs_x, needs_weight)
-        if grad_weight is not None and ctx.stored_as != x.dtype:
-            grad_weight = scaled_as(grad_weight, ctx.scale, ctx.stored_as)
-        grad_shift = as_rows(grad).sum(0) if needs_shift else None
-        return grad_x, grad_weight, None, grad_shift, grad if needs_residual else None, None
+CPU = Device(_kernels_for, lambda weight, scale, dtype, _: scaled_as(weight, scale, dtype))
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -205,4 +148,4 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not mkl_is_slow(x):
         return F.linear(x, weight, bias)
     maps = as_maps(x.contiguous(), (1, x.shape[1], len(x), 1))
-    return as_rows(convolve(maps, weight[:, :, None, None], None, bias, None, Layer()))
+    return as_rows(convolve(maps, weight[:, :, None, None], None, bias, None, Layer(), CPU))

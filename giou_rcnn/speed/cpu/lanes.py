@@ -7,7 +7,7 @@ loop keeps its sums in registers, and is the same code for bf16, fp32 and float6
 import operator
 from typing import Any
 
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
 
@@ -45,8 +45,8 @@ class _Bfloat(ir.Type):
 
 
 def _to_bf16(context: Any, builder: Any, value: Any) -> Any:
-    # On another CPU, LLVM would call a function that is missing. An older LLVM crashes.
-    if "+avx512bf16" in context.codegen().magic_tuple()[2] and binding.llvm_version_info >= (20,):
+    # On another CPU, LLVM would call a function that is missing.
+    if "+avx512bf16" in context.codegen().magic_tuple()[2]:
         return builder.bitcast(builder.fptrunc(value, ir.VectorType(_Bfloat(), LANES)), _I16)
     bits = builder.bitcast(value, _I32)
     odd = builder.and_(builder.lshr(bits, _I32(16)), _I32(1))
@@ -143,7 +143,7 @@ at_least = _arithmetic(
 
 def _overload(operation: Any, implementation: Any) -> None:
     @extending.overload(operation)
-    def choose(left, right):  # type: ignore[no-untyped-def]  # noqa: ANN
+    def choose(left, right):  # type: ignore[no-untyped-def]
         if isinstance(left, _Lanes) or isinstance(right, _Lanes):
             return lambda left, right: implementation(left, right)
         return None

@@ -32,6 +32,17 @@ class Axis(NamedTuple):
     factors: NDArray[np.float64]
 
 
+class Level(NamedTuple):
+    """The RoIs that read one level's maps, of this height and width. The others describe all RoIs."""
+
+    rois: Indices
+    images: Indices
+    y: Axis
+    x: Axis
+    height: int
+    width: int
+
+
 @compiled
 def sample_axis(start: Any, length: Any, size: Indices, bins: int, sampling_ratio: int) -> Axis:
     """For RoIs with a finite `start` and `length`, on maps of `size` pixels."""
@@ -62,12 +73,13 @@ class RoIAlign(torch.autograd.Function):
         shape = len(levels), maps[0].shape[1], y.first.shape[1], x.first.shape[1]
         ctx.shapes = [own.shape for own in maps]
         ctx.rois = [
-            (np.flatnonzero(levels == level), images, y, x, *own.shape[2:]) for level, own in enumerate(maps)
+            Level(np.flatnonzero(levels == level), images, y, x, *own.shape[2:])
+            for level, own in enumerate(maps)
         ]
         bins = maps[0].new_empty(shape[0] * shape[2] * shape[3], shape[1])
         for own, rois in zip(maps, ctx.rois, strict=True):
             assert own.shape[:2] == maps[0].shape[:2], "All levels must have the same images and channels"
-            in_parallel(_pool, len(rois[0]), as_rows(own.to(bins.dtype)).contiguous(), bins, *rois)
+            in_parallel(_pool, len(rois.rois), as_rows(own.to(bins.dtype)).contiguous(), bins, rois)
         return as_maps(bins, shape).detach()
 
     @staticmethod
@@ -76,24 +88,14 @@ class RoIAlign(torch.autograd.Function):
         bins, gradients = as_rows(grad).contiguous(), []
         for (images, channels, height, width), rois in zip(ctx.shapes, ctx.rois, strict=True):
             pixels = bins.new_empty(images * height * width, channels)
-            in_parallel(_spread, images * height, pixels, bins, *rois, np.dtype(precise_type(bins)))
+            in_parallel(_spread, images * height, pixels, bins, rois, np.dtype(precise_type(bins)))
             gradients.append(as_maps(pixels, (images, channels, height, width)))
         return (None, None, None, None, *gradients)
 
 
 @tensor_loop
-def _pool(
-    pixels: Any,
-    bins: Any,
-    rois: Indices,
-    images: Indices,
-    y: Axis,
-    x: Axis,
-    height: int,
-    width: int,
-    start: int,
-    stop: int,
-) -> None:
+def _pool(pixels: Any, bins: Any, level: Level, start: int, stop: int) -> None:
+    rois, images, y, x, height, width = level
     down, across = y.first.shape[1], x.first.shape[1]
     zeros = load(pixels, -1, 0)
     for roi in rois[start:stop]:
@@ -112,20 +114,9 @@ def _pool(
 
 
 @tensor_loop
-def _spread(
-    pixels: Any,
-    bins: Any,
-    rois: Indices,
-    images: Indices,
-    y: Axis,
-    x: Axis,
-    height: int,
-    width: int,
-    sum_type: Any,
-    start: int,
-    stop: int,
-) -> None:
+def _spread(pixels: Any, bins: Any, level: Level, sum_type: Any, start: int, stop: int) -> None:
     """Each row of each image sums its own gradient, in at least fp32."""
+    rois, images, y, x, height, width = level
     down, across, channels = y.first.shape[1], x.first.shape[1], pixels.shape[1]
     sums = np.empty((width, channels), sum_type)
     for line in range(start, stop):

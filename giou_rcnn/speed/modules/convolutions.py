@@ -1,5 +1,7 @@
 """Channels-last convolutions that absorb their frozen batch norm, residual and ReLU."""
 
+from typing import Any
+
 import torch
 from detectron2.layers import Conv2d, FrozenBatchNorm2d
 from detectron2.modeling.backbone.resnet import BottleneckBlock
@@ -7,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from giou_rcnn.speed.cpu import can_loop_over
-from giou_rcnn.speed.gpu.convolution import GpuConvolution
-from giou_rcnn.speed.layer import Layer, scaled
+from giou_rcnn.speed.gpu.convolution import GPU
+from giou_rcnn.speed.layer import Layer, convolve, scaled
 from giou_rcnn.speed.patching import behaves_as, override
 from giou_rcnn.speed.precision import has_native_bf16
 
@@ -61,9 +63,13 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear`, by the CPU's fastest kernel."""
     if x.dim() != 2 or not len(x) or _cpu_kernels_type(x) != x.dtype:
         return F.linear(x, weight, bias)
+    return _cpu().linear(x, weight, bias)
+
+
+def _cpu() -> Any:
     from giou_rcnn.speed.cpu import convolution
 
-    return convolution.linear(x, weight, bias)
+    return convolution
 
 
 def _computing_type(x: Tensor) -> torch.dtype:
@@ -97,11 +103,8 @@ def _convolve(conv: Conv2d, x: Tensor, relu: bool, residual: Tensor | None = Non
     ordinary = conv.groups == 1 and conv.dilation == (1, 1) and not isinstance(conv.padding, str)
     if ordinary and norm is None and (dtype := _cpu_kernels_type(x) or _gpu_kernels_type(x)):
         residual = None if residual is None else residual.to(dtype)
-        if x.is_cuda:
-            convolve = GpuConvolution.apply
-        else:
-            from giou_rcnn.speed.cpu.convolution import convolve  # type: ignore[assignment]
-        return convolve(x.to(dtype), weight, scale, shift, residual, Layer(conv.stride, conv.padding, relu))
+        layer = Layer(conv.stride, conv.padding, relu)
+        return convolve(x.to(dtype), weight, scale, shift, residual, layer, GPU if x.is_cuda else _cpu().CPU)
 
     x = F.conv2d(x, scaled(weight, scale), shift, conv.stride, conv.padding, conv.dilation, conv.groups)
     if norm is not None:
