@@ -20,7 +20,7 @@ lint: setup
 setup: $(INSTALLED)
 
 $(INSTALLED): .python-version requirements.lock pyproject.toml giou_rcnn/plugin/detectron2_mends.py
-	tools/create_env.sh .venv --group dev --editable .
+	tools/create_env.sh .venv --compile-bytecode --group dev --editable .
 	$(BIN)/giou-rcnn install-detectron2
 	touch $@
 

@@ -1,21 +1,25 @@
 """Draw boxes, labels and masks on an image, with Pillow."""
 
 import colorsys
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from PIL import Image, ImageDraw, ImageFilter, ImageFont
+from PIL import Image, ImageDraw
 from pycocotools import mask as coco_mask
 
 from giou_rcnn.data.images import ImageSource, read_image
+from giou_rcnn.data.masks import Patch
+from giou_rcnn.fonts import font_for
 
 Colour = tuple[int, int, int]
 Rectangle = tuple[float, float, float, float]
 
 _GOLDEN_RATIO = 0.618033988749895
 _MASK_OPACITY = 0.4
+_LEGEND_LINES = 12
 _LABELS_SHARE = 0.06  # of the image, so that on a crowded one the objects still show
 
 
@@ -30,12 +34,14 @@ def draw_boxes(
     boxes_xyxy: ArrayLike,
     labels: Sequence[str],
     colour_indices: Sequence[int] | NDArray[np.integer],
-    masks: Sequence[Any] | NDArray[Any] | None = None,
+    masks: Iterable[Any] | None = None,
+    class_names: Sequence[str] | Mapping[int, str] = (),
 ) -> Image.Image:
     """A copy of the image with the objects drawn on it.
 
     Each mask is a (height, width) array, a list of COCO polygons, an RLE or None. Earlier objects'
-    labels get the better places; a label is left out if it is empty or there is no room for it.
+    labels get the better places; a label is left out if it is empty or there is no room for it. A legend
+    then shows the `class_names` of the colours.
     """
     canvas = Image.fromarray(read_image(image))
     boxes = np.asarray(boxes_xyxy, dtype=np.float64).reshape(-1, 4)
@@ -46,7 +52,9 @@ def draw_boxes(
 
     draw = ImageDraw.Draw(canvas)
     scale = (canvas.width * canvas.height) ** 0.5
-    font = ImageFont.load_default(max(10, round(scale / 42)))
+    commonest = Counter(map(int, colour_indices)).most_common(_LEGEND_LINES) if class_names else []
+    legend = {index: class_names[index] for index, _ in commonest}
+    font, legible = font_for("".join([*labels, *legend.values()]), max(10, round(scale / 42)))
     visible = []
     for box, label, colour in zip(boxes, labels, colours, strict=True):
         left, top, right, bottom = np.clip(box, 0, canvas.size * 2).round().tolist()
@@ -54,7 +62,7 @@ def draw_boxes(
             draw.rectangle(
                 (left, top, right - 1, bottom - 1), outline=colour, width=max(1, round(scale / 280))
             )
-            visible.append(((left, top, right, bottom), label, colour))
+            visible.append(((left, top, right, bottom), legible(label), colour))
 
     taken: list[Rectangle] = []
     for rectangle, label, colour in visible:
@@ -63,9 +71,9 @@ def draw_boxes(
         place = _free_place(rectangle, (text_width + 6, height), canvas.size, taken) if label else None
         if place and (len(taken) + 1) * (text_width + 6) * height < _LABELS_SHARE * scale**2:
             taken.append(place)
-            draw.rounded_rectangle((*place[:2], place[2] - 1, place[3] - 1), radius=2, fill=colour)
-            is_light = np.dot(colour, (0.299, 0.587, 0.114)) > 140
-            draw.text((place[0] + 3, place[1]), label, fill="black" if is_light else "white", font=font)
+            _draw_label(draw, place, label, colour, font)
+    if class_names and len(taken) < len(visible):
+        _draw_legend(draw, {index: legible(name) for index, name in legend.items()}, font, canvas.height)
     return canvas
 
 
@@ -83,17 +91,42 @@ def _free_place(
     return None
 
 
+def _draw_legend(draw: ImageDraw.ImageDraw, names: dict[int, str], font: Any, height: int) -> None:
+    """From the bottom left corner upwards."""
+    line = font.getbbox("Ag")[3] + 2
+    for place, (index, name) in enumerate(reversed(names.items()), start=1):
+        _draw_label(
+            draw,
+            (0, height - place * line, font.getbbox(name)[2] + 6, height - (place - 1) * line),
+            name,
+            colour_of(index),
+            font,
+        )
+
+
+def _draw_label(draw: ImageDraw.ImageDraw, place: Rectangle, label: str, colour: Colour, font: Any) -> None:
+    draw.rounded_rectangle((*place[:2], place[2] - 1, place[3] - 1), radius=2, fill=colour)
+    is_light = np.dot(colour, (0.299, 0.587, 0.114)) > 140
+    draw.text((place[0] + 3, place[1]), label, fill="black" if is_light else "white", font=font)
+
+
 def _draw_mask(canvas: Image.Image, mask: Any, colour: Colour) -> None:
     if isinstance(mask, list):
         mask = coco_mask.merge(coco_mask.frPyObjects(mask, canvas.height, canvas.width))
     if isinstance(mask, dict):
         mask = coco_mask.decode(mask)
-    stencil = Image.fromarray((np.asarray(mask) > 0.5).astype(np.uint8) * 255)
+    x, y, pixels = mask if isinstance(mask, Patch) else (0, 0, np.asarray(mask) > 0.5)
+    stencil = Image.fromarray(pixels.view(np.uint8))
     if bounds := stencil.getbbox():
         left, top, right, bottom = bounds
-        region = (left - 1, top - 1, right + 1, bottom + 1)
-        stencil = stencil.crop(region)
-        inside = np.asarray(stencil.filter(ImageFilter.MinFilter(3))) > 0
+        covered = np.asarray(stencil.crop((left - 1, top - 1, right + 1, bottom + 1)))
+        inside = (
+            covered[1:-1, 1:-1]
+            & covered[:-2, 1:-1]
+            & covered[2:, 1:-1]
+            & covered[1:-1, :-2]
+            & covered[1:-1, 2:]
+        )
         # The rim is opaque, so that touching objects of one class stay apart.
-        opacity = np.asarray(stencil) * np.where(inside, _MASK_OPACITY, 1.0)
-        canvas.paste(colour, region, Image.fromarray(opacity.astype(np.uint8)))
+        opacity = covered[1:-1, 1:-1] * np.uint8(255) - inside * np.uint8(round(255 * (1 - _MASK_OPACITY)))
+        canvas.paste(colour, (x + left, y + top), Image.fromarray(opacity))

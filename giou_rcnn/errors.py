@@ -2,6 +2,8 @@
 
 import traceback
 
+OUR_FAULT = "This is a fault in giou-rcnn, which should either have worked or told you what to change."
+
 
 class UserError(ValueError):
     """Input or settings that cannot be used. The message names the cause and, where known, the cure."""

@@ -26,12 +26,15 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def write_json(path: Path, value: Any, indent: int = 2) -> None:
-    """Write standard JSON, in which NaN becomes null. An indent of 0 gives one line."""
+def as_json(value: Any, indent: int = 2) -> bytes:
+    """Standard JSON, in which NaN becomes null. An indent of 0 gives one line."""
     encoded = msgspec.json.encode(value)
+    return (msgspec.json.format(encoded, indent=indent) if indent else encoded) + b"\n"
+
+
+def write_json(path: Path, value: Any, indent: int = 2) -> None:
     with atomic_write(path) as stream:
-        stream.write(msgspec.json.format(encoded, indent=indent) if indent else encoded)
-        stream.write(b"\n")
+        stream.write(as_json(value, indent))
 
 
 def as_text(value: object) -> str:

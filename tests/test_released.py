@@ -22,6 +22,8 @@ from tiny import ROOT, weights_of
 
 from giou_rcnn import Predictor
 from giou_rcnn.cli import main
+from giou_rcnn.data.images import read_image
+from giou_rcnn.data.pixel_range import range_to_use
 
 RUNS = {"finished": "finished", "polygon": "polygon", "bitmask": "bitmask", "study": "study/giou/seed_0"}
 
@@ -94,3 +96,9 @@ def test_a_study_opens_and_finishes_only_its_unfinished_run(released, monkeypatc
     assert statuses_after() == ["finished", "finished"]
     assert list(study.glob("*/*/console.txt")) == [released / RUNS["study"] / "console.txt"]
     assert_ends_as_it_did(released, "study", stopped)
+
+
+def test_a_model_without_a_range_reads_16_bits_as_before_unless_they_would_be_black(released):
+    stored = Predictor(released / "finished").pixel_range
+    assert read_image(np.full((2, 2), 40 * 256, np.uint16), range_to_use(stored, (0, 16000))).max() == 40
+    assert range_to_use(stored, (0, 1000)) == (0, 1023)

@@ -10,6 +10,8 @@ MODEL:
 DATASETS:
   TRAIN: []
   TEST: []
+DATALOADER:
+  FILTER_EMPTY_ANNOTATIONS: false  # they show the model what is not an object
 SOLVER:
   IMS_PER_BATCH: 4
   BASE_LR: 0.005

@@ -14,6 +14,8 @@ MODEL:
     IGNORE_THRESH: 0.5
 INPUT:
   FORMAT: BGR
+DATALOADER:
+  FILTER_EMPTY_ANNOTATIONS: false  # they show the model what is not an object
 SOLVER:
   IMS_PER_BATCH: 8
   BASE_LR: 0.0005

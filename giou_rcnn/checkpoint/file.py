@@ -1,6 +1,8 @@
 """The checkpoint file: written whole or not at all, and read without running code from it."""
 
+import functools
 import pickle
+import zipfile
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -52,6 +54,7 @@ class Checkpoint:
     config: CfgNode | None = None
     steps: int = 0  # training steps behind the weights
     data_digest: str = ""
+    images_digest: str = ""  # absent from the checkpoints of release 4cb9b70
     score: float | None = None
     optimizer: dict[str, dict[str, Any]] | None = None  # by parameter name
     scaler: dict[str, Any] = field(default_factory=dict)
@@ -69,6 +72,7 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
             "format_version": FORMAT_VERSION,
             "config": checkpoint.config.dump(),
             "data_digest": checkpoint.data_digest,
+            "images_digest": checkpoint.images_digest,
             "score": checkpoint.score,
             "optimizer": checkpoint.optimizer,
             "scaler": checkpoint.scaler,
@@ -88,10 +92,19 @@ class DamagedCheckpoint(UserError):
     pass
 
 
+@functools.lru_cache(8)
+def _damaged_member(path: Path, changed_at: int) -> str | None:
+    """torch stores a CRC for each tensor unless told not to, but never checks it."""
+    with zipfile.ZipFile(path) as archive:
+        return archive.testzip() if any(member.CRC for member in archive.infolist()) else None
+
+
 def _unpickle(path: Path, lazily: bool) -> Any:
     if path.suffix == ".pkl":
         with path.open("rb") as stream:
             return _PlainUnpickler(stream, encoding="latin1").load()
+    if zipfile.is_zipfile(path) and (member := _damaged_member(path, path.stat().st_ctime_ns)):
+        raise zipfile.BadZipFile(member)
     dtypes = {type(np.dtype(code)) for code in "?bBhHiIlLefd"}
     with torch.serialization.safe_globals(
         [*((value, name) for name, value in _PLAIN_NAMES.items()), *dtypes]
@@ -148,5 +161,6 @@ def read_checkpoint(source: str | Path, *, lazily: bool = False) -> Checkpoint:
         weights,
         config_from_dump(ours["config"]),
         steps=content["iteration"] + 1,
+        images_digest=ours.get("images_digest", ""),
         **{name: ours[name] for name in ("data_digest", "score", "optimizer", "scaler")},
     )

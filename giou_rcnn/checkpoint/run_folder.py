@@ -1,10 +1,9 @@
 """A run's output folder: who may write to it, and which checkpoint is its latest."""
 
-import fcntl
 import itertools
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import yaml
@@ -14,12 +13,9 @@ from giou_rcnn.checkpoint.file import Checkpoint, DamagedCheckpoint, read_checkp
 from giou_rcnn.config.files import config_from_dump
 from giou_rcnn.errors import UserError
 from giou_rcnn.files import atomic_write
+from giou_rcnn.outputs import Record
 
 logger = logging.getLogger(__name__)
-
-
-# What a run writes when it ends. The last are the detections' folders of several val sets.
-_ENDING = ("results.json", "detections.json", "comp4", "val[0-9]*_*/")
 
 
 def read_whole(path: Path) -> Checkpoint | None:
@@ -34,6 +30,7 @@ def read_whole(path: Path) -> Checkpoint | None:
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
+        self.record = Record(self.path, "train")
         self.config = self.path / "config.yaml"
         self.metrics = self.path / "metrics.json"
         self.results = self.path / "results.json"
@@ -63,6 +60,22 @@ class RunFolder:
         with atomic_write(self.config) as stream:
             stream.write(cfg.dump().encode())
 
+    def claim(self, cfg: CfgNode, earlier: CfgNode | None) -> None:
+        """`earlier` is the config of the run that is being resumed, which tells what that run has written."""
+        if earlier:
+            self.record.add(set(self.names_written(earlier)) - self.record.entries().keys())
+        self.record.claim(self.names_written(cfg))
+
+    def names_written(self, cfg: CfgNode) -> list[str]:
+        """Besides checkpoints, whose presence makes a folder used, and logs, which are only added to."""
+        return [self.config.name, self.metrics.name, self.status.name, *_ending(cfg)]
+
+    def prune(self, keep: int) -> None:
+        """Delete the periodic checkpoints that are on record, but for the latest `keep`."""
+        periodic = [self.path / name for name in self.record.entries() if name.endswith(".pth")]
+        for path in sorted(filter(Path.exists, periodic), reverse=True)[keep:]:
+            path.unlink()
+
     def latest_checkpoint(self) -> Checkpoint | None:
         """The whole checkpoint with the most steps behind it. There is no pointer file to go stale."""
         periodic = sorted(self.path.glob("model_[0-9]*.pth"), reverse=True)
@@ -74,9 +87,9 @@ class RunFolder:
             raise UserError(f"Every checkpoint in {self.path} is damaged")
         return None
 
-    def reopen(self) -> None:
+    def reopen(self, earlier: CfgNode) -> None:
         """Before a finished run trains on, set its ending aside, so that it cannot pass for the new one's."""
-        ending = [path for name in _ENDING for path in self.path.glob(name)]
+        ending = [path for name in _ending(earlier) if (path := self.path / name).exists()]
         final = read_whole(self.final)
         if final is None and self.final.exists():
             ending.append(self.final)
@@ -87,22 +100,17 @@ class RunFolder:
         if final:
             self.final.replace(self.periodic(final.steps))
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keep other jobs out. A POSIX lock dies with its process, and forks do not inherit it."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        with (self.path / ".lock").open("w") as lock:
-            try:
-                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except (BlockingIOError, PermissionError) as error:
-                raise UserError(
-                    f"Another job is running in {self.path}. Choose another OUTPUT_DIR."
-                ) from error
-            except OSError as error:  # some network file systems have no locks
-                logger.warning(
-                    "Cannot lock %s (%s): take care to start no second job there", self.path, error
-                )
-            yield
+
+def detections_folders(val_names: Sequence[str]) -> list[str]:
+    """With several validation sets, each one's detections go to a folder of its own."""
+    numbered = [f"val{number}_{Path(name).stem}" for number, name in enumerate(val_names, start=1)]
+    return numbered if len(numbered) > 1 else [""] * len(numbered)
+
+
+def _ending(cfg: CfgNode) -> list[str]:
+    """What a run writes when it ends."""
+    folders = detections_folders(list(dict.fromkeys(cfg.DATASETS.TEST)))
+    return ["results.json", *(["detections.json", "comp4"] if folders == [""] else folders)]
 
 
 def new_numbered_folder(parent: Path, name: str) -> Path:

@@ -8,7 +8,7 @@ from typing import Literal
 import msgspec
 
 from giou_rcnn.checkpoint.run_folder import RunFolder
-from giou_rcnn.errors import Diverged, UserError
+from giou_rcnn.errors import OUR_FAULT, Diverged, UserError
 from giou_rcnn.files import as_text, write_json
 from giou_rcnn.signals import Stopped
 
@@ -55,10 +55,14 @@ def recording_status(folder: RunFolder, rank: int) -> Iterator[None]:
         yield
     except BaseException as error:
         with suppress(OSError):  # a full disk must not hide the error
-            if isinstance(error, Diverged):
+            if isinstance(error, Diverged) and folder.config.exists():  # another machine may not have it
                 write(Status("diverged", as_text(error)))
             elif rank == 0 and read_status(folder) == Status("running"):
-                write(Status("stopped") if isinstance(error, Stopped) else Status("failed", as_text(error)))
+                write(Status("stopped") if isinstance(error, Stopped) else Status("failed", _describe(error)))
         raise
     if rank == 0:
         write(Status("finished"))
+
+
+def _describe(error: BaseException) -> str:
+    return as_text(error if isinstance(error, UserError | OSError) else f"{error!r}. {OUR_FAULT}")

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Sequence
 
 from giou_rcnn.cli.restart import restart_if_needed
-from giou_rcnn.errors import UserError
+from giou_rcnn.errors import OUR_FAULT, UserError
 
 COMMANDS = {
     "demo": "train on generated shapes and draw the detections",
@@ -68,5 +68,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except Exception as error:
-        error.add_note("This is a fault in giou-rcnn, not in your settings or data. Please report it.")
+        error.add_note(OUR_FAULT)
         raise

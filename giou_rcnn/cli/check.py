@@ -12,7 +12,7 @@ from giou_rcnn.data import Dataset, read_dataset
 from giou_rcnn.data.images import read_dataset_image
 from giou_rcnn.drawing import draw_boxes
 from giou_rcnn.errors import UserError
-from giou_rcnn.files import atomic_write
+from giou_rcnn.outputs import output_file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +32,8 @@ def run(args: argparse.Namespace) -> None:
     print(*_overview(dataset), sep="\n")
     if not args.labels_only:
         print(f"  folder   {dataset.image_folder}")
+    if dataset.pixel_range:
+        print("  pixels   {:g} is black and {:g} is white".format(*dataset.pixel_range))
     if dataset.labelled:
         print("", *_class_table(dataset), sep="\n")
     print("\nProblems:" if dataset.problems else "\nNo problems found.")
@@ -87,7 +89,10 @@ def _draw(dataset: Dataset, image: int, folder: Path) -> None:
     ]
     corners = np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])
     masks = None if dataset.masks is None else dataset.masks[rows]
-    picture = draw_boxes(read_dataset_image(dataset, image), corners, labels, classes, masks)
-    # A name that no source image has, in case the folder is theirs.
-    with atomic_write(folder / f"{Path(dataset.image_files[image]).stem}.labels-{image}.jpg") as stream:
+    picture = draw_boxes(
+        read_dataset_image(dataset, image), corners, labels, classes, masks, dataset.class_names
+    )
+    with output_file(
+        folder / f"{Path(dataset.image_files[image]).stem}.labels-{image}.jpg", "check"
+    ) as stream:
         picture.save(stream, "JPEG", quality=92)

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from giou_rcnn.cli.evaluate import DETECTIONS_HELP, add_scoring_arguments, match_file, read_truth
 from giou_rcnn.errors import UserError
-from giou_rcnn.files import write_json
+from giou_rcnn.files import as_json
+from giou_rcnn.outputs import output_file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,11 +30,12 @@ def run(args: argparse.Namespace) -> None:
     paths = [args.baseline, *args.others]
     if repeated := [path for path in paths if paths.count(path) > 1]:
         raise UserError(f"{repeated[0]} is given twice")
-    dataset = read_truth(args, paths)
+    dataset = read_truth(args, "compare", paths)
     runs = {str(path): match_file(dataset, path, args) for path in paths}
     differences = compare(runs, args.resamples, args.seed)
     protocol = protocol_entry(runs[str(args.baseline)])
     print(format_differences(differences, protocol))
     if args.json:
         settings = {"protocol": protocol, "resamples": args.resamples, "seed": args.seed}
-        write_json(args.json, {**settings, "differences": differences})
+        with output_file(args.json, "compare") as stream:
+            stream.write(as_json({**settings, "differences": differences}))

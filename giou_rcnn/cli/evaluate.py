@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from giou_rcnn.errors import UserError
-from giou_rcnn.files import write_json
+from giou_rcnn.files import as_json
+from giou_rcnn.outputs import check_output_file, output_file
 
 if TYPE_CHECKING:
     from giou_rcnn.data.dataset import Dataset
@@ -28,10 +29,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from giou_rcnn.metrics import format_results, summarize
 
-    results = summarize(match_file(read_truth(args, [args.detections]), args.detections, args))
+    results = summarize(match_file(read_truth(args, "evaluate", [args.detections]), args.detections, args))
     print(format_results(results))
     if args.json:
-        write_json(args.json, results)
+        with output_file(args.json, "evaluate") as stream:
+            stream.write(as_json(results))
 
 
 def add_scoring_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,11 +54,11 @@ def add_scoring_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the numbers, unrounded")
 
 
-def read_truth(args: argparse.Namespace, detection_paths: Sequence[Path]) -> "Dataset":
+def read_truth(args: argparse.Namespace, command: str, detection_paths: Sequence[Path]) -> "Dataset":
     from giou_rcnn.data import read_dataset
 
-    if args.json and args.json.resolve() in [path.resolve() for path in [args.truth, *detection_paths]]:
-        raise UserError(f"--json {args.json} would overwrite an input")
+    if args.json:
+        check_output_file(args.json, command, [args.truth, *detection_paths])
     try:
         dataset = read_dataset(args.truth, check_images=False)
     except UserError as error:
@@ -64,7 +66,7 @@ def read_truth(args: argparse.Namespace, detection_paths: Sequence[Path]) -> "Da
             read_dataset(detection_paths[0], check_images=False)
         except (UserError, OSError):
             raise error from None
-        raise UserError(f"{error} (are the arguments swapped? The ground truth comes first)") from None
+        raise UserError(f"Are the arguments swapped? The ground truth comes first. {error}") from None
     for problem in dataset.problems:
         print(f"warning: {problem}", file=sys.stderr)
     return dataset

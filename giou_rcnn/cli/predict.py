@@ -9,6 +9,7 @@ examples:
 """
 
 import argparse
+import sys
 from pathlib import Path
 
 from giou_rcnn.data.messages import first_few
@@ -55,17 +56,21 @@ def run(args: argparse.Namespace) -> None:
     from giou_rcnn.predict.sources import DETECTIONS, DRAWINGS, find_images
 
     check_output_folder(args.output)
-    files = find_images(args.images)
+    sources = find_images(args.images)
     predictor = Predictor(args.run, args.min_score, args.overrides)
     tune_own_process(predictor.cfg)
     print(f"Model: {predictor}", flush=True)
-    outcome = predict_files(predictor, files, args.output, batch_size=args.batch_size, draw=not args.no_draw)
+    outcome = predict_files(
+        predictor, sources, args.output, batch_size=args.batch_size, draw=not args.no_draw
+    )
     print(
         f"{outcome.detections:,} detection(s) in {len(outcome.images):,} image(s): {args.output / DETECTIONS}"
     )
     if outcome.images and not args.no_draw:
         print(f"Drawn images: {args.output / DRAWINGS}")
+    if skipped := [f"{each['file_name']} ({each['reason']})" for each in outcome.skipped]:
+        print(f"warning: passed over ({len(skipped):,}): {first_few(skipped)}", file=sys.stderr)
     if names := [image["file_name"] for image in outcome.unreadable]:
         raise UnreadableImages(
-            f"{len(names):,} of {len(files):,} image(s) could not be read: {first_few(names)}"
+            f"{len(names):,} of {len(sources.images):,} image(s) could not be read: {first_few(names)}"
         )

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from giou_rcnn.cli.train import add_training_arguments, overrides_of
 from giou_rcnn.errors import UserError
+from giou_rcnn.outputs import Record, locked
 from giou_rcnn.plugin.registration import register
 
 
@@ -22,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--test", metavar="PATH", help="other labels, to confirm the loss that wins on --val")
     parser.add_argument(
         "--losses",
+        action="extend",
         nargs="+",
         default=[],
         metavar="LOSS",
@@ -40,9 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     register()
-    from giou_rcnn.checkpoint.run_folder import RunFolder
     from giou_rcnn.study.findings import collect_findings
-    from giou_rcnn.study.plan import read_plan, write_study
+    from giou_rcnn.study.plan import REPORT_FILE, read_plan, write_study
     from giou_rcnn.study.planning import Request, prepare_study, reopen_study
     from giou_rcnn.study.report import write_report
     from giou_rcnn.study.runner import carry_out, divide_machine
@@ -57,6 +58,9 @@ def run(args: argparse.Namespace) -> None:
         study = prepare_study(request, trains_here=not (args.print_commands or args.report_only))
     if args.report_only and earlier and earlier.extent != study.plan.extent:
         raise UserError("--report-only cannot add seeds, losses or a test set, since it runs nothing")
+    record = Record(study.output, "study")
+    if not earlier:  # a study.json is its own record
+        record.refuse_foreign([REPORT_FILE])
     if args.print_commands:
         if study.plan != earlier:
             write_study(study.output, study.plan)
@@ -67,13 +71,14 @@ def run(args: argparse.Namespace) -> None:
     failures = []
     if not args.report_only:
         slots = divide_machine(study.device, args.jobs, study.plan.gpus_per_run)
-        with RunFolder(study.output).locked():
+        with locked(study.output):
             write_study(study.output, study.plan)
             failures = carry_out(study.runs, slots)
     if not failures or any(run.status() != "unfinished" for run in study.runs):
         findings = collect_findings(study)
         write_study(study.output, study.plan, findings)
         print(format_findings(findings))
+        record.add({REPORT_FILE} - record.entries().keys())
         print(f"\nReport: {write_report(study, findings)}")
     if failures:
         raise UserError("\n".join(failures))

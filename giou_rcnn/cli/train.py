@@ -18,10 +18,15 @@ def add_training_arguments(parser: argparse.ArgumentParser) -> None:
     """The arguments that say what to train, and on what."""
     labels = "a COCO json, a VOC split file, a folder of VOC XML, or a name in Detectron2's catalog"
     parser.add_argument("--config-file", default="", metavar="FILE", help="a YAML file or a GIoU/ zoo name")
-    parser.add_argument("--train", metavar="PATH", help=f"labels to train on: {labels}")
-    parser.add_argument("--val", metavar="PATH", help="labels to score on")
+    parser.add_argument(
+        "--train", action="append", metavar="PATH", help=f"labels to train on; may be repeated: {labels}"
+    )
+    parser.add_argument("--val", action="append", metavar="PATH", help="labels to score on")
     parser.add_argument("--images", metavar="DIR", help="where the images are, if not in a usual place")
     parser.add_argument("--val-images", metavar="DIR", help="where --val's are, if not in --images")
+    parser.add_argument(
+        "--allow-leaks", action="store_true", help="score even on pictures that are trained on"
+    )
     parser.add_argument("opts", nargs="*", metavar="KEY VALUE", help="config overrides")
 
 
@@ -43,9 +48,11 @@ def overrides_of(args: argparse.Namespace) -> dict[str, Any]:
     overrides: dict[str, Any] = {}
     if args.train:
         # The config's own test set has other classes.
-        overrides = {"DATASETS.TRAIN": (args.train,), "DATASETS.TEST": ()}
+        overrides = {"DATASETS.TRAIN": tuple(args.train), "DATASETS.TEST": ()}
     if args.val:
-        overrides["DATASETS.TEST"] = (args.val,)
+        overrides["DATASETS.TEST"] = tuple(args.val)
+    if args.allow_leaks:
+        overrides["GIOU.ALLOW_LEAKS"] = True
     if args.images:
         overrides["GIOU.IMAGES"] = args.images
     if args.val_images or args.images:

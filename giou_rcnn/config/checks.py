@@ -36,8 +36,14 @@ _LEAST = {
     "SOLVER.WARMUP_ITERS": 0,
     "SOLVER.CHECKPOINT_PERIOD": 0,
     "GIOU.ACCUMULATION_STEPS": 1,
+    "GIOU.KEEP_CHECKPOINTS": -1,
     "DATALOADER.NUM_WORKERS": 0,
     "TEST.EVAL_PERIOD": 0,
+    "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE": 1,
+    "MODEL.ROI_HEADS.POSITIVE_FRACTION": 0,
+    "MODEL.RPN.BATCH_SIZE_PER_IMAGE": 1,
+    "MODEL.RPN.POSITIVE_FRACTION": 0,
+    **{f"MODEL.RPN.{stage}_NMS_TOPK_{use}": 1 for stage in ("PRE", "POST") for use in ("TRAIN", "TEST")},
     "TEST.DETECTIONS_PER_IMAGE": 1,
     "INPUT.MIN_SIZE_TEST": 0,
     "INPUT.MAX_SIZE_TEST": 1,
@@ -56,6 +62,8 @@ def blaming_settings(action: str) -> Iterator[None]:
             raise
         place = traceback.extract_tb(error.__traceback__)[-1]
         cause = str(error).strip().splitlines()[-1:] or [place.line or repr(error)]
+        if isinstance(error, KeyError) and " " not in cause[0]:
+            cause = [f"there is nothing called {cause[0]}"]
         raise UserError(f"Cannot {action} with these settings: {cause[0]} (in {place.name})") from error
 
 
@@ -80,6 +88,7 @@ def check_settings(cfg: CfgNode, named: Collection[str]) -> None:
     for key, least in _LEAST.items():
         if not least <= settings[key] < math.inf:
             raise UserError(f"{key} must be {least} or more, not {settings[key]}")
+    _check_pixel_range(cfg.GIOU.PIXEL_RANGE)
     _refuse_unread(cfg, named)
     if refusal := family_of(cfg).refusal(cfg):
         raise UserError(refusal)
@@ -91,10 +100,16 @@ def check_settings(cfg: CfgNode, named: Collection[str]) -> None:
         ) from error
 
 
+def _check_pixel_range(ends: list[Any]) -> None:
+    if ends and not (list(map(type, ends)) in ([int, int], [float, float]) and ends[0] < ends[1]):
+        raise UserError(f"GIOU.PIXEL_RANGE takes [black, white], such as [0, 4095] or [0.0, 1.0], not {ends}")
+
+
 def _unread_settings(cfg: CfgNode) -> dict[str, str]:
     """Prefixes of the keys that belong to another family's model, and that family's name."""
     others = (family for family in FAMILIES.values() if family is not family_of(cfg))
-    return {prefix: family.name for family in others for prefix in family.own_settings}
+    own = family_of(cfg).own_settings
+    return {prefix: family.name for family in others for prefix in family.own_settings if prefix not in own}
 
 
 def _other_backbone(cfg: CfgNode) -> str:

@@ -16,6 +16,9 @@ def add_giou_config(cfg: CfgNode) -> None:
     cfg.GIOU.IMAGES = ""  # where the training images are, if not in a usual place
     cfg.GIOU.VAL_IMAGES = ""
     cfg.GIOU.CLASS_NAMES = []  # filled in from the data
+    cfg.GIOU.PIXEL_RANGE = []  # black and white in 16-bit or float images; filled in from the data
+    cfg.GIOU.ALLOW_LEAKS = False  # score on pictures that are also trained on
+    cfg.GIOU.KEEP_CHECKPOINTS = 2  # periodic ones; -1 keeps them all
     for family in FAMILIES.values():
         family.add_defaults(cfg)
 

@@ -9,34 +9,26 @@ from detectron2.config import CfgNode
 
 from giou_rcnn.config.defaults import default_config
 from giou_rcnn.config.overrides import apply_settings, flatten, parse_overrides
-from giou_rcnn.config.shipped import find_config
-from giou_rcnn.errors import UserError
+from giou_rcnn.config.yaml_files import read_settings
+from giou_rcnn.data.pixel_range import UNMEASURED
 from giou_rcnn.families import family_of
 from giou_rcnn.modeling import pretrained
 
 
-def read_config(name: str) -> CfgNode:
-    """A YAML file or a `GIoU/` zoo name, over the defaults, on the best device present."""
-    return _from_settings(read_settings(name))
+def read_config(name: str, overrides: Mapping[str, Any] | None = None) -> CfgNode:
+    """A YAML file or a `GIoU/` zoo name, over the defaults, on the best device present.
 
-
-def read_settings(name: str) -> dict[str, Any]:
-    """What a config file and its bases state."""
-    path = find_config(name)
-    if path.suffix == ".py":
-        raise UserError(f"{path} is a LazyConfig, which needs Detectron2's lazyconfig_train_net.py")
-    try:
-        return flatten(CfgNode.load_yaml_with_base(str(path), allow_unsafe=False))
-    except (yaml.YAMLError, TypeError, AttributeError, UnicodeError) as error:
-        raise UserError(f"{path} is not a YAML config: {' '.join(str(error).split())}") from error
+    The overrides are not applied, but the schedule follows their length.
+    """
+    return _from_settings(read_settings(name, overrides or {}))
 
 
 def config_from_dump(text: str) -> CfgNode:
     """A config that `cfg.dump()` stored. Keys known only to another build of Detectron2 are left out."""
     known = flatten(default_config())
-    return _from_settings(
-        {key: value for key, value in flatten(yaml.safe_load(text)).items() if key in known}
-    )
+    # Release 4cb9b70 stored no range, and took 16-bit images to use all of theirs.
+    stored = {"GIOU.PIXEL_RANGE": list(UNMEASURED)} | flatten(yaml.safe_load(text))
+    return _from_settings({key: value for key, value in stored.items() if key in known})
 
 
 def names_device(settings: Mapping[str, Any]) -> bool:
@@ -54,8 +46,8 @@ def _from_settings(settings: Mapping[str, Any]) -> CfgNode:
 
 def load_config(name: str, overrides: Sequence[Any] = ()) -> CfgNode:
     """A config by path or zoo name with `[KEY, VALUE, ...]` applied, ready for `build_model`."""
-    cfg = read_config(str(name))
-    apply_settings(cfg, named := parse_overrides(overrides))
+    cfg = read_config(str(name), named := parse_overrides(overrides))
+    apply_settings(cfg, named)
     add_implied_settings(cfg, named)
     return cfg
 

@@ -12,6 +12,8 @@ from giou_rcnn.config.defaults import default_config
 from giou_rcnn.errors import UserError
 from giou_rcnn.families import FAMILIES
 
+STEPS, LENGTH = "SOLVER.STEPS", "SOLVER.MAX_ITER"
+
 
 def flatten(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Settings by dotted key."""
@@ -27,6 +29,10 @@ def as_lists(value: Any) -> Any:
     return [as_lists(item) for item in value] if isinstance(value, list | tuple) else value
 
 
+def _items(value: Any) -> list[Any]:
+    return [item for part in value for item in _items(part)] if isinstance(value, list | tuple) else [value]
+
+
 def _coerce(key: str, value: Any, default: Any) -> Any:
     """Read a value as the type of its default. yacs alone refuses 10 for 10.0, and "2024" for a folder."""
     given = value
@@ -38,6 +44,12 @@ def _coerce(key: str, value: Any, default: Any) -> Any:
     if isinstance(default, float) and type(value) is int:
         return float(value)
     if isinstance(default, list | tuple) and isinstance(value, list | tuple):
+        if (
+            set(map(type, _items(default))) <= {int, float}
+            and _items(default)
+            and str in map(type, _items(value))
+        ):
+            raise UserError(f"{key} takes numbers without quotes, not {given!r}")
         return type(default)(value)
     if default is None or type(value) is type(default):
         return value
@@ -71,3 +83,9 @@ def parse_overrides(words: Sequence[Any]) -> dict[str, Any]:
     if len(words) % 2:
         raise UserError(f"Overrides come in KEY VALUE pairs, but got: {' '.join(map(str, words))}")
     return dict(zip(words[::2], words[1::2], strict=True))
+
+
+def steps_for(settings: Mapping[str, Any], length: Any) -> tuple[int, ...]:
+    """The steps at which the rate drops, moved to the same places in a run of another length."""
+    ratio = _coerce(LENGTH, length, 0) / settings[LENGTH]
+    return tuple(sorted({max(1, round(step * ratio)) for step in _coerce(STEPS, settings[STEPS], (0,))}))

@@ -26,3 +26,7 @@ def find_config(name: str) -> Path:
         nearest = difflib.get_close_matches(name, config_names(), n=1, cutoff=0)[0]
         raise UserError(f"There is no config {name}. The nearest in the zoo is {nearest}")
     return path
+
+
+def is_shipped(path: Path) -> bool:
+    return path.resolve().is_relative_to(CONFIGS.resolve())

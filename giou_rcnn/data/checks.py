@@ -10,18 +10,24 @@ from numpy.typing import NDArray
 from giou_rcnn.data import masks
 from giou_rcnn.data.dataset import Dataset
 from giou_rcnn.data.image_checks import check_image_list, with_checked_files
-from giou_rcnn.data.locate import find_images
+from giou_rcnn.data.locate import find_images, unlisted_images
 from giou_rcnn.data.messages import tally
 from giou_rcnn.data.raw_labels import RawLabels
 from giou_rcnn.errors import UserError
 
 _SLACK = 2  # pixels by which rounding alone may carry a box over the border
+_MOST_MEASURED_MASKS = 50_000
 
 
 def checked(raw: RawLabels, images: Path | None, check_images: bool) -> Dataset:
     check_image_list(raw.dataset)
     if check_images:
         raw = replace(raw, dataset=with_checked_files(raw.dataset, find_images(raw, images)))
+        if raw.covers_folder:
+            others = unlisted_images(raw.dataset.image_files)
+            raw.dataset.problems.extend(
+                tally("images left out, having no label file", [True] * len(others), others.__getitem__)
+            )
     with np.errstate(invalid="ignore", over="ignore"):  # NaN and infinite boxes are among what is sought
         return _ObjectChecks(raw).run()
 
@@ -44,12 +50,23 @@ class _ObjectChecks:
         if orphans and not self.keep.any():
             raise UserError(f"{dataset.source}: no image_id matches an image; {orphans[0]}.")
         self.problems += orphans
+        self.left_out = {"objects_of_unlisted_images": int(np.count_nonzero(~self.keep))}
         self._clean_masks()
         self._refuse_normalised_boxes()
         self._refuse_corner_boxes()
         self._take_absent_boxes_from_masks()
-        self._drop_unusable_boxes()
+        stated = self.boxes.copy()
+        self._right_backward_boxes()
+        degenerate = self._find_unusable_boxes()
         areas = self._areas()
+        self._turn_rotated_boxes()
+        self._compare_boxes_with_masks()
+        self._note_classes_of_crowds()
+        if dataset.difficult_is_ignore:
+            self._note(
+                "objects marked `ignore`, which are not trained on but count in COCO's AP, as in pycocotools",
+                dataset.difficult & ~dataset.crowd,
+            )
 
         rows = np.flatnonzero(self.keep)
         rows = rows[np.argsort(dataset.image_index[rows], kind="stable")]
@@ -66,6 +83,9 @@ class _ObjectChecks:
             crowd=dataset.crowd[rows],
             difficult=dataset.difficult[rows],
             masks=packed,
+            stated_boxes=stated[rows],
+            degenerate=degenerate[rows],
+            left_out={what: count for what, count in self.left_out.items() if count},
             problems=self.problems,
         )
 
@@ -138,27 +158,77 @@ class _ObjectChecks:
             self.boxes[row] = masks.mask_box(self._mask(row))
         self._note("absent boxes taken from their masks", absent)
 
-    def _drop_unusable_boxes(self) -> None:
+    def _right_backward_boxes(self) -> None:
+        """A box that was dragged up or to the left."""
+        sizes = self._stated_boxes()[:, 2:]
+        backward = (sizes < 0) & np.isfinite(self.boxes).all(axis=1, keepdims=True)
+        self._note("boxes drawn backwards, and put right", backward.any(axis=1))
+        self.boxes += np.where(np.tile(backward, 2), np.hstack([sizes, -2 * sizes]), 0)
+
+    def _find_unusable_boxes(self) -> NDArray[np.bool_]:
+        """Drop what is no box at all. Return those that stay for scoring, as in the reference programs."""
         start, size = self.boxes[:, :2], self.boxes[:, 2:]
+        absent = ~np.isfinite(self.boxes).all(axis=1)
+        flat = (self._stated_boxes()[:, 2:] <= 0).any(axis=1) & ~absent
+        outside = ((start >= self.frames) | (start + size <= 0)).any(axis=1) & ~flat & ~absent
         faults = {
-            "absent or not finite": ~np.isfinite(self.boxes).all(axis=1),
-            "of zero or negative width or height": (self._stated_boxes()[:, 2:] <= 0).any(axis=1),
-            "wholly outside their image": ((start >= self.frames) | (start + size <= 0)).any(axis=1),
+            "absent or not finite": absent,
+            "of zero width or height": flat,
+            "wholly outside their image": outside,
         }
-        total = self.keep.sum()
         for fault, flags in faults.items():
-            if (flags & self.keep).sum() > total / 2:
+            if (flags & self.keep).sum() > self.keep.sum() / 2:
                 self._refuse(f"most boxes are {fault}, so their format is in doubt", flags)
-            self._note(f"boxes dropped, being {fault}", flags)
-            self.keep &= ~flags
-        self._note("boxes kept, though they cross the image's border", self._crosses_border())
+            fate = "dropped" if flags is absent else "scored but not trained on"
+            self._note(f"boxes {fate}, being {fault}", flags)
+        self.left_out["objects_without_a_box"] = int(np.count_nonzero(absent & self.keep))
+        self.keep &= ~absent
+        self._note(
+            "boxes kept, though they cross the image's border", self._crosses_border() & ~flat & ~outside
+        )
+        return flat | outside
+
+    def _turn_rotated_boxes(self) -> None:
+        if self.raw.rotations is not None:
+            rows = (np.nan_to_num(self.raw.rotations) % 180 != 0) & (self.kinds == masks.NO_MASK)
+            angles, sizes = np.radians(self.raw.rotations[rows, None]), self.boxes[rows, 2:]
+            extents = (sizes * np.abs(np.cos(angles)) + sizes[:, ::-1] * np.abs(np.sin(angles))).round(9)
+            self.boxes[rows] = np.hstack([self.boxes[rows, :2] + (sizes - extents) / 2, extents])
+            self._note("rotated boxes replaced by the upright ones around them", rows)
+
+    def _compare_boxes_with_masks(self) -> None:
+        masked = self.keep & (self.kinds != masks.NO_MASK) & ~self.dataset.crowd
+        rows = np.flatnonzero(masked)
+        if len(rows) > _MOST_MEASURED_MASKS:  # then only those whose first corner is outside their box
+            corners = (
+                np.array([masks.first_corner(self.texts[row]) for row in rows.tolist()])
+                - self.boxes[rows, :2]
+            )
+            rows = rows[~((corners >= -_SLACK) & (corners <= self.boxes[rows, 2:] + _SLACK)).all(axis=1)]
+        extents = np.array([masks.mask_box(self._mask(row)) for row in rows.tolist()]).reshape(-1, 4)
+        boxes, misses = self.boxes[rows], np.zeros_like(masked)
+        start = np.maximum(extents[:, :2], boxes[:, :2] - _SLACK)
+        end = np.minimum(extents[:, :2] + extents[:, 2:], boxes[:, :2] + boxes[:, 2:] + _SLACK)
+        misses[rows] = (end - start).clip(0).prod(axis=1) < extents[:, 2:].prod(axis=1) / 2
+        if misses.sum() > max(1, masked.sum() / 2):
+            self._refuse("most boxes miss their own masks, so one of the two is in other coordinates", misses)
+        self._note("boxes that miss most of their own mask", misses)
+
+    def _note_classes_of_crowds(self) -> None:
+        dataset = self.dataset
+        present, single = (
+            set(dataset.class_index[rows].tolist()) for rows in (self.keep, self.keep & ~dataset.crowd)
+        )
+        flags = [index in present - single for index in range(len(dataset.class_names))]
+        what = "classes whose objects are all marked iscrowd, and so are never trained on or scored"
+        self.problems += tally(what, flags, dataset.class_names.__getitem__)
 
     def _areas(self) -> NDArray[np.float64]:
         stated = self.dataset.areas
         width, height = self.boxes[:, 2], self.boxes[:, 3]
         # The margin is wide so that no honest area, COCO's own included, is touched.
         too_large = (stated > 2 * (width + 1) * (height + 1)) & ~self.dataset.crowd
-        impossible = (stated <= 0) | too_large
+        impossible = ((stated <= 0) & (width * height > 0)) | too_large
         self._note("areas recomputed, being zero or far larger than their box", impossible)
         recompute = (impossible | np.isnan(stated)) & self.keep
         areas = np.where(recompute, width * height, stated)

@@ -1,7 +1,7 @@
 """Objects and detections, as the columns that the metrics take."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -28,8 +28,11 @@ class GroundTruth:
 
     masks: Sequence[Any] | None = None  # per object: COCO polygons, an RLE or None; None if no object has one
     image_sizes: NDArray[np.int64] | None = None  # (images, 2): height, width; masks need it
+    _: KW_ONLY
     protocol: str = "coco"  # the rules that it is scored by, unless others are named
     labelled: bool = True  # False for a test set whose labels are withheld
+    difficult_is_ignore: bool = False  # it came from COCO's `ignore`, which pycocotools does not read
+    left_out: Mapping[str, int] = field(default_factory=dict)  # counts of what the reader had to drop
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Detections:
     scores: NDArray[np.float64]  # (detections,)
     boxes: NDArray[np.float64] | None  # (detections, 4): x, y, width, height; None if there are only masks
     masks: Sequence[Any] | None = None  # per detection: COCO polygons or an RLE
+    left_out: Mapping[str, int] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.scores)

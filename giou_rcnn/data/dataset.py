@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from giou_rcnn.data.columns import GroundTruth, Id
 from giou_rcnn.data.masks import POLYGONS, RLE, PackedMasks, kind_of
 from giou_rcnn.data.messages import first_few
+from giou_rcnn.data.pixel_range import PixelRange
 from giou_rcnn.errors import UserError
 
 
@@ -22,8 +23,8 @@ class Dataset(GroundTruth):
     """Images and their objects, as columns. Objects are grouped by image, in the file's order within one.
 
     Boxes are COCO's continuous (x, y, width, height). VOC's inclusive, 1-based corners become
-    (xmin - 1, ymin - 1, xmax - xmin + 1, ymax - ymin + 1), which has the same overlaps. The readers leave
-    unusable boxes out and name them in `problems`; they neither clip nor alter the others.
+    (xmin - 1, ymin - 1, xmax - xmin + 1, ymax - ymin + 1), which has the same overlaps. The readers name
+    in `problems` what they mend or drop. They clip no box.
     """
 
     source: Path
@@ -31,13 +32,17 @@ class Dataset(GroundTruth):
     category_ids: list[Id]  # what the file calls each class; a detections file uses these
     image_files: list[str]  # paths that open, once the images have been looked for
     image_sizes: NDArray[np.int64] = field()  # always there, but 0 if neither stated nor measured
+    stated_boxes: NDArray[np.float64] | None = None  # where `boxes` are not simply what the file says
+    degenerate: NDArray[np.bool_] | None = None  # (objects,): without area, or outside the image
+    value_span: PixelRange | None = None  # the least and the greatest value in images that are not 8-bit
+    pixel_range: PixelRange | None = None  # the values of those that become black and white
     problems: list[str] = field(default_factory=list)  # what was dropped or mended, counted and named
 
     @cached_property
     def trainable(self) -> NDArray[np.bool_]:
         """Per object, whether to learn from it. VOC's difficult objects are learnt, as is standard."""
-        ignored = self.crowd | (self.difficult & (self.protocol == "coco"))
-        return ~ignored & (self.boxes[:, 2:] > 0).all(axis=1)
+        ignored = self.crowd | (self.difficult & self.difficult_is_ignore)
+        return ~ignored if self.degenerate is None else ~(ignored | self.degenerate)
 
     @cached_property
     def mask_kinds(self) -> NDArray[np.int8]:

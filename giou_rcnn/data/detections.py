@@ -1,27 +1,40 @@
-"""Saved detections: COCO results json, and folders of VOC comp4 files."""
+"""Saved detections: read them in any form, and write them as COCO results json."""
 
 import codecs
 import re
-from collections.abc import Iterator, Sequence
-from itertools import chain
+from collections import Counter
+from collections.abc import Iterator
+from itertools import chain, compress
 from operator import attrgetter
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Annotated, Any, NoReturn, TypedDict
-from urllib.parse import unquote
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
+from pycocotools import mask as coco_mask
 
+from giou_rcnn.data import limits
 from giou_rcnn.data.columns import Detections, Id, check_columns
+from giou_rcnn.data.comp4 import read_comp4
 from giou_rcnn.data.dataset import Dataset
+from giou_rcnn.data.identity import could_be_same
 from giou_rcnn.data.ids import IdIndex
-from giou_rcnn.data.messages import first_few
+from giou_rcnn.data.masks import encode_mask
+from giou_rcnn.data.orientation import as_stored, stored_box
+from giou_rcnn.data.pairing import (
+    FOREIGN,
+    check_class_name,
+    describe_image,
+    known_positions,
+    pair_classes,
+    pair_images,
+    refuse_unknown,
+    turn_to_undo,
+)
 from giou_rcnn.errors import UserError
-from giou_rcnn.files import atomic_write, write_json
+from giou_rcnn.files import write_json
 
-_COMP4_NAME = re.compile(r"(?:comp\d.*?_)?det_[^_]+_(.+)")
-_UNSAFE_IN_FILE_NAMES = re.compile(r'[%/\\:*?"<>|]')
 _BETWEEN_RESULTS = re.compile(rb"\}\s*,\s*\{")
 _BATCH_BYTES = 1 << 17
 _TOO_MANY_FOR_CHANCE = 20  # boxes that all look as if they were in another convention
@@ -39,6 +52,7 @@ class _Result(msgspec.Struct, gc=False, omit_defaults=True):
     bbox: tuple[float, float, float, float] | None = None
     segmentation: _Rle | list[list[float]] | None = None
     category_name: str | int | None = None
+    file_name: str | None = None
 
 
 class _ResultsAsDataset(msgspec.Struct):
@@ -54,7 +68,7 @@ def read_detections(path: str | Path, dataset: Dataset) -> Detections:
     """A COCO results json, or a folder of comp4 files, checked against the ground truth that it answers."""
     path = Path(path)
     try:
-        detections = _read_comp4(path, dataset) if path.is_dir() else _read_json(path, dataset)
+        detections = read_comp4(path, dataset) if path.is_dir() else _read_json(path, dataset)
         check_columns(detections, dataset)
         _check_convention(detections, dataset)
     except UserError as error:
@@ -82,42 +96,30 @@ def write_coco_results(path: Path, detections: Detections, dataset: Dataset) -> 
     write_json(path, list(results), indent=0)
 
 
-def write_comp4(folder: Path, detections: Detections, dataset: Dataset) -> None:
-    """One file per class, with lines of `image score xmin ymin xmax ymax` in VOC's 1-based pixels."""
-    assert detections.boxes is not None
-    origins, extents = np.hsplit(detections.boxes, 2)
-    numbers = np.c_[detections.scores, origins + 1, origins + extents]
-    for category, name in enumerate(dataset.class_names):
-        if dataset.labelled and category not in dataset.class_index:
-            continue  # it has no AP, and the ground truth's files do not name it
-        rows = np.flatnonzero(detections.class_index == category)
-        lines = [
-            " ".join(map(str, [dataset.image_ids[image], *values])) + "\n"
-            for image, values in zip(
-                detections.image_index[rows].tolist(), numbers[rows].tolist(), strict=True
-            )
-        ]
-        safe_name = _UNSAFE_IN_FILE_NAMES.sub(lambda found: f"%{ord(found[0]):02X}", name)
-        with atomic_write(folder / f"comp4_det_test_{safe_name}.txt") as stream:
-            stream.write("".join(lines).encode())
-
-
 def _read_json(path: Path, dataset: Dataset) -> Detections:
+    limits.check_size(path, limits.MAX_DETECTIONS_BYTES)
     images, classes = IdIndex.of(dataset.image_ids), IdIndex.of(dataset.category_ids)
     image_index, class_index, scores, boxes = [], [], [], []
     masks: list[Any] = []
+    left_out: Counter[str] = Counter()
     for batch in _batches(path):
         if isinstance(batch, _ResultsAsDataset):
-            # Such a file numbers its images and classes itself, so their names decide.
-            images = _renumber(batch.images, "file_name", dataset.image_files, images)
-            classes = _renumber(batch.categories, "name", dataset.class_names, classes)
+            # Such a file numbers its images and classes itself.
+            if any(not isinstance(entry.get("id"), Id) for entry in batch.images + batch.categories):
+                raise UserError("each of its images and categories needs an id")
+            classes = pair_classes(batch.categories, dataset)
+            if batch.images:
+                images = _follow_images(batch, dataset)
+                left_out["images_never_given_to_the_detector"] = len(dataset.image_ids) - len(images)
             batch = batch.annotations
-        if any(map(attrgetter("category_name"), batch)):
-            batch = _without_foreign_classes(batch, classes, dataset)
-        image_index.append(_indices([r.image_id for r in batch], images, "image", dataset.image_ids))
-        class_index.append(
-            _indices([r.category_id for r in batch], classes, "category", dataset.category_ids)
-        )
+        own_classes = _classes_of(batch, classes, dataset)
+        if foreign := int(np.count_nonzero(own_classes == FOREIGN)):
+            left_out["detections_of_other_classes"] += foreign
+            batch = list(compress(batch, own_classes != FOREIGN))
+        class_index.append(own_classes[own_classes != FOREIGN])
+        image_index.append(known_positions([r.image_id for r in batch], images, "image", dataset.image_ids))
+        if any(map(attrgetter("file_name"), batch)):
+            _check_file_names(batch, image_index[-1], dataset)
         scores.append(np.array([result.score for result in batch], np.float64))
         boxes.append(np.fromiter(chain.from_iterable([result.bbox or () for result in batch]), np.float64))
         masks += [result.segmentation for result in batch]
@@ -132,7 +134,50 @@ def _read_json(path: Path, dataset: Dataset) -> Detections:
         scores=np.concatenate(scores),
         boxes=None if boxless else all_boxes,
         masks=masks if has_masks else None,
+        left_out=+left_out,
     )
+
+
+def _follow_images(file: _ResultsAsDataset, dataset: Dataset) -> IdIndex:
+    """Its own ids for the data set's images. Detections in an image's upright frame go into its labels'."""
+    paired = pair_images(file.images, dataset)
+    images = IdIndex((entry["id"], image) for image, entry in paired.items())
+    turns = {image: turn_to_undo(entry, dataset, image) for image, entry in paired.items()}
+    for result in file.annotations:
+        if (image := images[result.image_id]) < 0:
+            entry = next((each for each in file.images if each["id"] == result.image_id), result.image_id)
+            refuse_unknown("image", entry, dataset.image_files)
+        if turns[image] != 1:
+            result.bbox = result.bbox and stored_box(result.bbox, turns[image], *dataset.image_sizes[image])
+            if isinstance(result.segmentation, dict):
+                result.segmentation = encode_mask(
+                    as_stored(coco_mask.decode(result.segmentation), turns[image])
+                )  # type: ignore[assignment]
+    return IdIndex((entry["id"], image) for image, entry in paired.items())
+
+
+def _classes_of(results: list[_Result], classes: IdIndex, dataset: Dataset) -> NDArray[np.int64]:
+    ids = [result.category_id for result in results]
+    if not any(map(attrgetter("category_name"), results)):
+        return known_positions(ids, classes, "category", dataset.category_ids)
+    stated = list(zip(ids, map(attrgetter("category_name"), results), strict=True))
+    checked = {}
+    for category_id, name in set(stated):
+        index = classes[category_id]
+        checked[category_id, name] = check_class_name(category_id, name, index, dataset) if name else index
+        if checked[category_id, name] == -1:
+            refuse_unknown("category", category_id, dataset.category_ids)
+    return np.array([checked[each] for each in stated], np.int64)
+
+
+def _check_file_names(results: list[_Result], images: NDArray[np.int64], dataset: Dataset) -> None:
+    for name, image in {
+        (result.file_name, image) for result, image in zip(results, images.tolist(), strict=True)
+    }:
+        if name and dataset.image_files[image] and not could_be_same(name, dataset.image_files[image]):
+            raise UserError(
+                f"a detection is for {name}, but its image_id stands for {describe_image(dataset, image)}"
+            )
 
 
 def _batches(path: Path) -> Iterator[list[_Result] | _ResultsAsDataset]:
@@ -155,16 +200,6 @@ def _batches(path: Path) -> Iterator[list[_Result] | _ResultsAsDataset]:
         _refuse_json(path.read_bytes().removeprefix(codecs.BOM_UTF8), error)
 
 
-def _without_foreign_classes(results: list[_Result], classes: IdIndex, dataset: Dataset) -> list[_Result]:
-    """Leave out what is, by both id and name, of a class that the ground truth lacks: it has no AP."""
-    names = set(dataset.class_names)
-    return [
-        result
-        for result in results
-        if classes[result.category_id] >= 0 or not result.category_name or result.category_name in names
-    ]
-
-
 def _refuse_json(content: bytes, error: Exception) -> NoReturn:
     try:
         _decode(content)  # whole, for a position that counts from the start of the file
@@ -179,65 +214,6 @@ def _refuse_json(content: bytes, error: Exception) -> NoReturn:
     if content.lstrip().startswith(b"[") and not content.rstrip().endswith(b"]"):
         raise UserError("the list of detections does not end; the file may be truncated")
     raise UserError(f"not COCO results json in UTF-8, nor a folder of comp4 files: {error}")
-
-
-def _read_comp4(folder: Path, dataset: Dataset) -> Detections:
-    images, classes = IdIndex.of(dataset.image_ids), {name: i for i, name in enumerate(dataset.class_names)}
-    files: dict[str, Path] = {}
-    for file in sorted(folder.glob("[!.]*.[tT][xX][tT]")):
-        named = _COMP4_NAME.fullmatch(file.stem)
-        name = unquote(named[1] if named else file.stem)
-        if name in files:
-            raise UserError(f"both {files[name].name} and {file.name} hold detections of {name!r}")
-        if name in classes:
-            files[name] = file
-        elif named and file.stat().st_size:
-            raise UserError(
-                f"{file.name} is for class {name!r}; the ground truth has {first_few(list(classes))}"
-            )
-    if not files:
-        raise UserError("no comp4_det_test_CLASS.txt here for any class; the ground truth comes first")
-    labelled = [dataset.class_names[index] for index in np.unique(dataset.class_index)]
-    if missing := [name for name in labelled if name not in files]:
-        raise UserError(f"no file for {first_few(missing)}; a class without detections needs an empty file")
-
-    image_ids, class_index, numbers = [], [], []
-    for name, file in files.items():
-        for number, line in enumerate(file.read_text("utf-8-sig", "replace").splitlines(), 1):
-            if not (fields := line.strip().rsplit(maxsplit=5)):  # from the right: an id may hold spaces
-                continue
-            try:
-                score, xmin, ymin, xmax, ymax = map(float, fields[1:])
-            except ValueError:
-                raise UserError(
-                    f"{file.name}, line {number}: {line[:80]!r} is not `image score xmin ymin xmax ymax`"
-                ) from None
-            image_ids.append(fields[0])
-            class_index.append(classes[name])
-            numbers += [score, xmin - 1, ymin - 1, xmax - (xmin - 1), ymax - (ymin - 1)]
-    table = np.array(numbers, np.float64).reshape(-1, 5)
-    image_index = _indices(image_ids, images, "image", dataset.image_ids)
-    return Detections(image_index, np.array(class_index, np.int64), table[:, 0].copy(), table[:, 1:].copy())
-
-
-def _renumber(entries: list[dict[str, Any]], key: str, names: Sequence[str], lookup: IdIndex) -> IdIndex:
-    def plain(name: Any) -> str:
-        return PureWindowsPath(str(name)).name if key == "file_name" else str(name)
-
-    by_name = {plain(name): index for index, name in enumerate(names)}
-    if not entries or len(by_name) < len(names) or any(key not in entry for entry in entries):
-        return lookup
-    known = [entry for entry in entries if plain(entry[key]) in by_name and isinstance(entry.get("id"), Id)]
-    return IdIndex((entry["id"], by_name[plain(entry[key])]) for entry in known)
-
-
-def _indices(values: list[Any], lookup: IdIndex, noun: str, ids: Sequence[Id]) -> NDArray[np.int64]:
-    positions = lookup.positions(values)
-    for row in np.flatnonzero(positions < 0)[:1]:
-        raise UserError(
-            f"a detection is for unknown {noun} {values[row]!r}; the ground truth has {first_few(ids)}"
-        )
-    return positions
 
 
 def _check_convention(detections: Detections, dataset: Dataset) -> None:

@@ -33,3 +33,8 @@ class IdIndex(dict[Any, int]):
 
     def positions(self, values: Sequence[Any]) -> NDArray[np.int64]:
         return np.fromiter(map(self.__getitem__, values), np.int64, len(values))
+
+
+def id_order(value: Id) -> tuple[bool, Id]:
+    number = as_number(value)
+    return isinstance(number, str), number

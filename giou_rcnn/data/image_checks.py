@@ -10,6 +10,7 @@ from giou_rcnn.data import limits
 from giou_rcnn.data.dataset import Dataset
 from giou_rcnn.data.images import Header, probe_image
 from giou_rcnn.data.messages import first_few, tally
+from giou_rcnn.data.pixel_range import joined, range_of_set
 from giou_rcnn.errors import UserError
 
 _THREADS = 8  # they mostly wait, on a network disk above all
@@ -56,13 +57,18 @@ def with_checked_files(dataset: Dataset, paths: list[str]) -> Dataset:
         "images turned as their EXIF tag says; draw them to see that the labels follow": turned
         & fits_upright,
         "images whose EXIF tag is ignored, as the labels have the unturned size": ~fits_upright,
-        "16-bit images that are nearly black in 8 bits; stretch them": [header.dim for header in headers],
+        "images with several pages, of which only the first is read": [
+            header.pages > 1 for header in headers
+        ],
         "images listed under several ids": [uses[path] > 1 for path in paths],
     }
     problems = [line for what, flags in findings.items() for line in tally(what, flags, paths.__getitem__)]
+    span = joined(header.value_span for header in headers)
     return replace(
         dataset,
         image_files=paths,
+        value_span=span,
+        pixel_range=range_of_set(span),
         image_sizes=np.where(fits_upright[:, None], upright, stored),
         problems=dataset.problems + problems,
     )

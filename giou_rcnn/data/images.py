@@ -1,6 +1,8 @@
 """Image files to 8-bit RGB pixels, and a cheap look at a file before it is needed."""
 
+import io
 import os
+import struct
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,17 +10,22 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pillow_heif
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, JpegImagePlugin, UnidentifiedImageError
 
 from giou_rcnn.data import limits
 from giou_rcnn.data.dataset import Dataset
+from giou_rcnn.data.orientation import as_upright
+from giou_rcnn.data.pixel_range import PixelRange, span_of, to_8_bits
 from giou_rcnn.errors import UserError
 
-ImageSource = str | os.PathLike[str] | Image.Image | NDArray[Any]
+ImageSource = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any]
 
 # limits.MAX_PIXELS takes this warning's place; a scoped filter would not be safe in threads.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+pillow_heif.register_heif_opener()
 
 _END_MARKS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 _DEEP_MODES = ("I;16", "I;16L", "I;16B", "I;16N", "I", "F")
@@ -27,7 +34,8 @@ _DEEP_MODES = ("I;16", "I;16L", "I;16B", "I;16N", "I", "F")
 class Header(NamedTuple):
     stored_size: tuple[int, int]  # height, width
     orientation: int  # EXIF's: 1 is upright, and 5 to 8 swap the sides
-    dim: bool = False  # a 16-bit image that uses under a sixteenth of its range
+    value_span: PixelRange | None = None  # of an image that is not 8-bit
+    pages: int = 1
 
     @property
     def upright_size(self) -> tuple[int, int]:
@@ -35,41 +43,55 @@ class Header(NamedTuple):
         return (width, height) if self.orientation >= 5 else (height, width)
 
 
-def read_image(source: ImageSource) -> NDArray[np.uint8]:
+def read_image(source: ImageSource, pixel_range: PixelRange | None = None) -> NDArray[np.uint8]:
     """(height, width, 3) RGB pixels, turned upright as EXIF says. An array is taken to be RGB or grey."""
     if isinstance(source, np.ndarray):
         with _blaming("image array"):
-            return _array_to_rgb(source)
+            return _to_rgb(source, pixel_range)
     if isinstance(source, Image.Image):
         with _blaming(getattr(source, "filename", "") or "image"):
-            return _to_rgb(ImageOps.exif_transpose(source))
+            return _to_rgb(as_upright(_values(source), _orientation(source)), pixel_range)
+    if not isinstance(source, str | bytes | os.PathLike):
+        raise UserError(
+            f"An image is a path, a file's bytes, a PIL image or a (height, width, 3) NumPy array, "
+            f"not a {type(source).__name__}."
+        )
     with _opened(source) as image:
-        return _to_rgb(_upright(image))
+        return _to_rgb(as_upright(_values(image), _orientation(image)), pixel_range)
 
 
 def read_dataset_image(dataset: Dataset, index: int) -> NDArray[np.uint8]:
     """The image in its labels' frame: upright, unless only the stored pixels have the stated size."""
     path, size = dataset.image_files[index], tuple(dataset.image_sizes[index].tolist())
     with _opened(path) as image:
-        header = _header(image)
+        header = Header((image.height, image.width), _orientation(image))
         if size == header.upright_size or 0 in size:
-            return _to_rgb(_upright(image))
+            return _to_rgb(as_upright(_values(image), header.orientation), dataset.pixel_range)
         if size == header.stored_size:
-            return _to_rgb(image)
+            return _to_rgb(_values(image), dataset.pixel_range)
     height, width = header.upright_size
     raise UserError(f"{path}: is {width}x{height}, but {dataset.source} says {size[1]}x{size[0]}.")
 
 
-def probe_image(path: str) -> Header:
+def read_reduced(path: str, side: int, pixel_range: PixelRange | None) -> Image.Image:
+    """The upright image squeezed into a square, without decoding all of a JPEG."""
+    with _opened(path) as image:
+        image.draft("RGB", (2 * side, 2 * side))
+        pixels = _to_rgb(as_upright(_values(image), _orientation(image)), pixel_range)
+    return Image.fromarray(pixels).resize((side, side), Image.Resampling.BILINEAR)
+
+
+def probe_image(path: str, whole: bool = True) -> Header:
     """Read the header and make sure the file is whole, decoding it only if its end does not show that."""
     with _opened(path) as image:
-        header = _header(image)
-        if image.mode in _DEEP_MODES:
-            return header._replace(dim=bool(_to_rgb(image).max() < 16))
+        pages = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)  # a camera's preview is no page
+        header = Header((image.height, image.width), _orientation(image), pages=pages)
+        if image.mode in _DEEP_MODES or _is_deep_colour(image):
+            return header._replace(value_span=span_of(_colours(_values(image))))
         end_mark = _END_MARKS.get(image.format or "")
         with Path(path).open("rb") as stream:
             stream.seek(max(0, stream.seek(0, os.SEEK_END) - 8))
-            if not (end_mark and stream.read().endswith(end_mark)):
+            if whole and not (end_mark and stream.read().endswith(end_mark)):
                 image.load()
         return header
 
@@ -87,45 +109,80 @@ def _blaming(name: object) -> Iterator[None]:
 
 
 @contextmanager
-def _opened(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
-    with _blaming(path), Image.open(path) as image:
+def _opened(source: str | os.PathLike[str] | bytes) -> Iterator[Image.Image]:
+    with _blaming("image bytes" if isinstance(source, bytes) else source), _open(source) as image:
         if image.width * image.height > limits.MAX_PIXELS:
             raise Image.DecompressionBombError
         yield image
 
 
-def _header(image: Image.Image) -> Header:
+def _open(source: str | os.PathLike[str] | bytes) -> Image.Image:
+    try:
+        return Image.open(io.BytesIO(source) if isinstance(source, bytes) else source)
+    except UnidentifiedImageError:
+        return _JpegWithFaultyExif.of(source if isinstance(source, bytes) else Path(source).read_bytes())
+
+
+class _JpegWithFaultyExif(JpegImagePlugin.JpegImageFile):
+    """Pillow refuses a whole JPEG when it cannot read the resolution in its EXIF data."""
+
+    def _read_dpi_from_exif(self) -> None:
+        pass
+
+    @classmethod
+    def of(cls, content: bytes) -> Image.Image:
+        try:
+            return cls(io.BytesIO(content))
+        except SyntaxError:
+            raise UnidentifiedImageError from None
+
+
+def _orientation(image: Image.Image) -> int:
     # Pillow turns a TIFF itself. PNG's own getexif would decode the whole image.
-    tag = 1 if image.format == "TIFF" else Image.Image.getexif(image).get(ExifTags.Base.Orientation)
-    return Header((image.height, image.width), int(tag) if tag and tag in range(2, 9) else 1)
+    try:
+        tag = 1 if image.format == "TIFF" else Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+    except (SyntaxError, ValueError, struct.error):  # viewers show such an image as it is stored
+        tag = 1
+    return int(tag) if tag and tag in range(2, 9) else 1
 
 
-def _upright(image: Image.Image) -> Image.Image:
-    return image if _header(image).orientation == 1 else ImageOps.exif_transpose(image)
+def _is_deep_colour(image: Image.Image) -> bool:
+    """Pillow would keep only the high byte of each value."""
+    tiles = getattr(image, "tile", None)
+    return (
+        image.mode in ("RGB", "RGBA")
+        and bool(tiles and ";16" in str(tiles[0].args))
+        and image.format in ("PNG", "TIFF")
+    )
 
 
-def _to_rgb(image: Image.Image) -> NDArray[np.uint8]:
+def _values(image: Any) -> NDArray[Any]:
+    if _is_deep_colour(image):
+        import cv2
+
+        image.fp.seek(0)
+        if (values := cv2.imdecode(np.frombuffer(image.fp.read(), np.uint8), cv2.IMREAD_UNCHANGED)) is None:
+            raise ValueError("it is truncated or damaged")
+        return values[..., 2::-1] if values.ndim == 3 else values
     if image.mode in _DEEP_MODES:  # Pillow's own conversion clips these at 255
-        pixels = np.asarray(image)
-        is_16_bit = image.mode == "I" and pixels.min() >= 0 and pixels.max() < 2**16
-        return _array_to_rgb(pixels.astype(np.uint16) if is_16_bit else pixels)
+        return np.asarray(image)
     if "transparency" in image.info:
         image = image.convert("RGBA")  # straight to RGB, Pillow warns
     return np.array(image if image.mode == "RGB" else image.convert("RGB"))
 
 
-def _array_to_rgb(pixels: NDArray[Any]) -> NDArray[np.uint8]:
+def _colours(pixels: NDArray[Any]) -> NDArray[Any]:
+    """One channel or three, without alpha."""
     shape = pixels.shape
     if pixels.ndim == 2:
         pixels = pixels[..., None]
     if pixels.ndim != 3 or pixels.shape[2] > 4 or pixels.size == 0 or pixels.dtype.kind not in "buif":
         raise ValueError(f"it is {pixels.dtype} {shape}, not (height, width) numbers with 1 to 4 channels")
-    pixels = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., :1]
-    if pixels.dtype.kind == "u" and pixels.itemsize == 2:
-        pixels = pixels >> 8
-    elif pixels.dtype != np.uint8:
-        low, high = float(pixels.min()), float(pixels.max())
-        if not 0 <= low <= high <= 255:
-            raise ValueError(f"its values run from {low:g} to {high:g}, not within 0 to 1 or 0 to 255")
-        pixels = np.rint(pixels * (255.0 if pixels.dtype.kind in "bf" and high <= 1 else 1.0))
-    return np.ascontiguousarray(np.broadcast_to(pixels, (*shape[:2], 3)).astype(np.uint8))
+    return pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., :1]
+
+
+def _to_rgb(pixels: NDArray[Any], pixel_range: PixelRange | None) -> NDArray[np.uint8]:
+    pixels = _colours(pixels)
+    if pixels.dtype != np.uint8:
+        pixels = pixels * np.uint8(255) if pixels.dtype == bool else to_8_bits(pixels, pixel_range)
+    return np.ascontiguousarray(pixels if pixels.shape[2] == 3 else pixels.repeat(3, axis=2))

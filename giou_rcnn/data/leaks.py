@@ -1,19 +1,130 @@
-"""Images that one data set shares with others, which would flatter its scores."""
+"""Find the pictures that two data sets share, resized and re-saved copies included.
 
+A perceptual hash proposes candidates, and the pixels confirm them: frames of a fixed camera hash alike too.
+"""
+
+from collections import defaultdict
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from operator import attrgetter
 from typing import NamedTuple
 
+import imagehash
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ImageFilter
+from scipy.spatial import KDTree
+
 from giou_rcnn.data.dataset import Dataset
+from giou_rcnn.data.images import read_reduced
+from giou_rcnn.data.messages import first_few, tally
+from giou_rcnn.errors import UserError
+
+_CANDIDATES = 3
+_HASH_SIDE, _BANDS = 16, 16  # a copy keeps at least one 16-bit band of its hash
+_MOST_CHANGED_BITS = 48
+_CROWDED_BAND = 32  # images; past that a band tells nothing, and comparing them all would take too long
+_COMPARED_SIDE = 192
+_COPY_LEVELS = 14  # the most that resizing and JPEG change any blurred pixel
+_NEAR_LEVELS = 4  # on average
 
 
 class SharedImage(NamedTuple):
     file: str
-    image: int
-    other: Dataset
-    other_image: int
+    other_file: str
+    is_copy: bool  # else it only looks much the same
+
+    def __str__(self) -> str:
+        return self.file if self.file == self.other_file else f"{self.file} ({self.other_file})"
+
+
+class _Picture(NamedTuple):
+    file: str
+    dataset: Dataset
+    side: int  # the shorter one
+    bits: NDArray[np.uint8]
+    sketch: NDArray[np.uint8]  # 4 x 4 means
+    is_blank: bool
+
+    def bands(self) -> list[tuple[int, bytes]]:
+        return [(number, band.tobytes()) for number, band in enumerate(self.bits.reshape(_BANDS, -1))]
 
 
 def shared_images(dataset: Dataset, others: Sequence[Dataset]) -> list[SharedImage]:
-    elsewhere = {file: (other, image) for other in others for image, file in enumerate(other.image_files)}
-    files = enumerate(dataset.image_files)
-    return [SharedImage(file, image, *elsewhere[file]) for image, file in files if file in elsewhere]
+    """At most one entry for each image of `dataset`. Blank images are passed over: they teach nothing."""
+    if not others:
+        return []
+    with ThreadPoolExecutor(8) as pool:
+        known = [picture for other in others for picture in _pictures(other, pool)]
+        if not known:
+            return []
+        by_band = defaultdict(list)
+        for position, picture in enumerate(known):
+            for band in picture.bands():
+                by_band[band].append(position)
+        look_alikes = KDTree(np.array([picture.sketch for picture in known]))
+
+        def look_up(picture: _Picture) -> SharedImage | None:
+            bands = [by_band.get(band, []) for band in picture.bands()]
+            found = {position for band in bands if len(band) <= _CROWDED_BAND for position in band}
+            if any(len(band) > _CROWDED_BAND for band in bands):
+                found.update(look_alikes.query(picture.sketch, _CROWDED_BAND, eps=0.5)[1].tolist())
+            ranked = sorted((_distance(picture, known[position]), position) for position in found)
+            close = [known[position] for (changed, _), position in ranked if changed <= _MOST_CHANGED_BITS]
+            confirmed = filter(None, (_confirm(picture, other) for other in close[:_CANDIDATES]))
+            return max(confirmed, key=attrgetter("is_copy"), default=None)
+
+        return list(filter(None, pool.map(look_up, _pictures(dataset, pool))))
+
+
+def _pictures(dataset: Dataset, pool: ThreadPoolExecutor) -> list[_Picture]:
+    def describe(file: str, side: int) -> _Picture:
+        small = read_reduced(file, 4 * _HASH_SIDE, dataset.pixel_range)
+        bits = np.packbits(imagehash.phash(small, _HASH_SIDE).hash)
+        sketch = np.asarray(small.reduce(_HASH_SIDE)).ravel()
+        return _Picture(
+            file, dataset, side, bits, sketch, bool(np.ptp(np.asarray(small), axis=(0, 1)).max() < 4)
+        )
+
+    pictures = pool.map(describe, dataset.image_files, dataset.image_sizes.min(axis=1).tolist())
+    return [picture for picture in pictures if not picture.is_blank]
+
+
+def _distance(one: _Picture, other: _Picture) -> tuple[int, int]:
+    return int(np.bitwise_count(one.bits ^ other.bits).sum()), int(
+        np.abs(one.sketch.astype(int) - other.sketch).sum()
+    )
+
+
+def _confirm(one: _Picture, other: _Picture) -> SharedImage | None:
+    side = max(8, min(_COMPARED_SIDE, one.side // 2, other.side // 2))
+    first, second = (
+        np.asarray(
+            read_reduced(each.file, side, each.dataset.pixel_range)
+            .convert("L")
+            .filter(ImageFilter.BoxBlur(1)),
+            int,
+        )
+        for each in (one, other)
+    )
+    difference = np.abs(first - second)
+    if difference.mean() > _NEAR_LEVELS:
+        return None
+    # Measured against the picture's own contrast, or all dim pictures would be copies.
+    limit = _COPY_LEVELS * min(1, np.ptp(first) / 128)
+    return SharedImage(one.file, other.file, bool(difference.max() <= limit))
+
+
+def check_held_out(dataset: Dataset, others: Sequence[Dataset], role: str) -> list[str]:
+    """Refuse copies of the images of `others`, which serve as `role`, and return a line on near copies."""
+    shared = shared_images(dataset, others)
+    if copies := [each for each in shared if each.is_copy]:
+        same_files = any(each.file == each.other_file for each in copies)
+        raise UserError(
+            f"{dataset.source} has the images of {role} ({len(copies):,} of {len(dataset.image_ids):,}), "
+            f"so its scores would be too high: {first_few(copies, 3)}. "
+            + "If its own images are in another folder, name that with --val-images. " * same_files
+            + "Remove them from one side, or add --allow-leaks to score on them anyway."
+        )
+    what = f"images of {dataset.source} that are near copies of {role}'s, which may flatter its scores"
+    return tally(what, [True] * len(shared), lambda row: str(shared[row]))

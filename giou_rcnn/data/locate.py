@@ -1,17 +1,17 @@
 """Find the image files that labels name."""
 
 import os
-import unicodedata
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from urllib.parse import unquote
 
+from giou_rcnn.data.identity import IMAGE_SUFFIXES, is_image_name, loose_name, parts_of
 from giou_rcnn.data.messages import first_few
 from giou_rcnn.data.raw_labels import RawLabels
 from giou_rcnn.errors import UserError
 
-IMAGE_SUFFIXES = ("jpg", "jpeg", "png", "bmp", "tif", "tiff", "webp", "gif", "ppm", "pgm", "jp2", "avif")
 _IMAGE_FOLDERS = ("JPEGImages", "images", "imgs", "img", "data")
+_LABEL_FOLDERS = {"annotations", "masks", "labels"}
 _SAMPLE = 50  # names that each candidate folder is tried with
 
 
@@ -37,7 +37,14 @@ def usual_folders(labels_folder: Path, splits: Iterable[str]) -> list[Path]:
         shared = [base, *(subfolder(base, name) for name in _IMAGE_FOLDERS)]
         folders += [folder / split for split in splits for folder in shared]
         own = ("{}/images", "{}_images", "images_{}")
-        folders += [base / pattern.format(split) for split in splits for pattern in own] + shared
+        folders += [base / pattern.format(split) for split in splits for pattern in own]
+        numbered = re.compile(
+            rf"(?:{'|'.join(map(re.escape, splits))})[_-]?(\d+|id|idation)"
+        )  # val2017, valid
+        folders += [
+            each / name for each in shared for name in sorted(_names_in(each)) if numbered.fullmatch(name)
+        ]
+        folders += shared
     return [folder for folder in dict.fromkeys(folders) if folder.is_dir()]
 
 
@@ -54,7 +61,14 @@ def find_images(raw: RawLabels, folder: Path | None) -> list[str]:
 
     rows = range(len(names))
     sample = rows[:: max(1, len(rows) // _SAMPLE)]
-    best = folder or max(raw.image_folders, key=lambda place: len(set(find(place, sample)) - {""}))
+
+    def merit(place: Path) -> tuple[int, int, bool]:
+        """Label masks often have their photos' names, or all but the extension."""
+        found = {path: names[row] for row, path in zip(sample, find(place, sample), strict=True) if path}
+        exact = sum(parts_of(path)[-1] == parts_of(name)[-1] for path, name in found.items())
+        return len(found), exact, _LABEL_FOLDERS.isdisjoint(part.lower() for part in place.parts[-2:])
+
+    best = folder or max(raw.image_folders, key=merit)
     paths = find(best, rows)
     if missing := [row for row in rows if not paths[row]]:
         where = f"in {best}" if folder or len(missing) < len(rows) else "in the usual places near it"
@@ -79,13 +93,13 @@ class _Finder:
 
     def find(self, root: str, name: str) -> str:
         """The file's path, or "". Leading folders from the labeller's machine are dropped as needed."""
-        parts = name.strip().replace("\\", "/").split("/")
+        parts = parts_of(name)
         folders = ["/".join([root, *parts[start:-1]]) for start in range(len(parts))]
         if self._trust_absolute and len(parts) > 1 and not parts[0]:
             folders.insert(0, "/".join(parts[:-1]))
         for folder in folders:
             exact, loose = self._listing(folder)
-            match = parts[-1] if parts[-1] in exact else loose.get(_loose_key(parts[-1]))
+            match = parts[-1] if parts[-1] in exact else loose.get(loose_name(parts[-1]))
             if match:
                 return f"{folder}/{match}"
         return ""
@@ -96,17 +110,10 @@ class _Finder:
             loose: dict[str, str] = {}
             for name in names:
                 if name.rpartition(".")[2].lower() in IMAGE_SUFFIXES:
-                    key = _loose_key(name)
+                    key = loose_name(name)
                     loose[key] = "" if key in loose else name  # two candidates: do not guess
             self._listings[folder] = set(names), loose
         return self._listings[folder]
-
-
-def _loose_key(name: str) -> str:
-    """What survives a change of extension, case, URL escaping or Unicode form."""
-    name = unicodedata.normalize("NFC", unquote(name)).lower()
-    stem, _, suffix = name.rpartition(".")
-    return stem if suffix in IMAGE_SUFFIXES else name
 
 
 def _names_in(folder: Path | str) -> list[str]:
@@ -114,3 +121,10 @@ def _names_in(folder: Path | str) -> list[str]:
         return os.listdir(folder)  # noqa: PTH208 - a Path for each of 100,000 images is slow
     except (OSError, ValueError):
         return []
+
+
+def unlisted_images(paths: Sequence[str]) -> list[str]:
+    """The other images in the folders that hold these."""
+    folders = sorted({path.rpartition("/")[0] for path in paths})
+    beside = (f"{folder}/{name}" for folder in folders for name in _names_in(folder) if is_image_name(name))
+    return sorted(set(beside) - set(paths))

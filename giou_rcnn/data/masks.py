@@ -1,7 +1,8 @@
 """Instance masks, checked once and kept as JSON text, which takes a fifth of the memory of lists."""
 
+import re
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -12,6 +13,7 @@ NO_MASK, POLYGONS, RLE = range(3)
 
 Text = bytes | msgspec.Raw
 NULL = b"null"
+_FIRST_CORNER = re.compile(rb"\s*\[\s*\[([^,]+),([^,]+),")
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
 
 
@@ -31,6 +33,13 @@ class PackedMasks(Sequence[Any]):
         self.kinds = kinds
         self.buffer = b"".join(texts)
         self._offsets = np.cumsum([0, *map(len, texts)])
+
+    def text_of(self, rows: NDArray[np.bool_]) -> bytes:
+        if rows.all():
+            return self.buffer
+        return b"".join(
+            self.buffer[self._offsets[row] : self._offsets[row + 1]] for row in np.flatnonzero(rows)
+        )
 
     def __len__(self) -> int:
         return len(self.kinds)
@@ -118,3 +127,28 @@ def mask_area(mask: Any) -> float:
         xs, ys = polygon[0::2], polygon[1::2]
         area += abs(sum(xs[i - 1] * ys[i] - xs[i] * ys[i - 1] for i in range(len(xs)))) / 2
     return area
+
+
+def first_corner(text: Text) -> tuple[float, float]:
+    """Of polygons, without decoding the rest. NaN for an RLE."""
+    found = _FIRST_CORNER.match(text)
+    return (float(found[1]), float(found[2])) if found else (np.nan, np.nan)
+
+
+class Patch(NamedTuple):
+    """The part of an image's mask that can hold any of the object."""
+
+    left: int
+    top: int
+    pixels: NDArray[np.bool_]
+
+    def encoded(self, height: int, width: int) -> dict[str, Any]:
+        """As `encode_mask` gives for the whole mask."""
+        columns, rows = np.nonzero(np.diff(self.pixels.T, axis=1, prepend=False, append=False))
+        edges, times = np.unique((columns + self.left) * height + rows + self.top, return_counts=True)
+        runs = np.diff(
+            edges[times == 1], prepend=0, append=height * width
+        )  # a run may go on in the next column
+        counts = (runs if runs[-1] else runs[:-1]).tolist()
+        packed = coco_mask.frPyObjects({"size": [height, width], "counts": counts}, height, width)
+        return {"size": [height, width], "counts": packed["counts"].decode()}

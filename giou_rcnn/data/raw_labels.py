@@ -4,6 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from giou_rcnn.data.dataset import Dataset
 from giou_rcnn.data.masks import Text
 from giou_rcnn.errors import UserError
@@ -22,6 +25,8 @@ class RawLabels:
     image_folders: Sequence[Path]  # where this format keeps its images, likeliest first
     segmentations: Sequence[Text] | None = None  # per object, as JSON
     other_image_names: Sequence[str] | None = None  # per image, tried if its first name finds nothing
+    rotations: NDArray[np.float64] | None = None  # per object, degrees about its box's centre
+    covers_folder: bool = False  # every image beside the listed ones would be expected to have labels
     inclusive_corners: bool = False  # the file counts both end pixels, so the reader added 1 to each size
     states_sizes: bool = False  # the file gives width and height, where people often write the far corner
 

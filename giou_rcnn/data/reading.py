@@ -34,10 +34,14 @@ def _read(path: Path) -> RawLabels:
         raise UserError(f"{path}: no such file or folder.")
     if path.is_dir():
         return _read_within(path)
+    refusals = []
     for each in FORMATS:
         if path.suffix.lower() in each.suffixes:
-            return each.read(path)
-    raise WrongFormat(f"{path}: not a format that is read here.")
+            try:
+                return each.read(path)
+            except WrongFormat as refusal:  # another format may have the same suffix
+                refusals.append(refusal)
+    raise refusals[0] if refusals else WrongFormat(f"{path}: not a format that is read here.")
 
 
 def _read_within(folder: Path) -> RawLabels:
@@ -47,6 +51,6 @@ def _read_within(folder: Path) -> RawLabels:
         hint = f" Try {first_few(list(dict.fromkeys(nested)))}." if nested else ""
         raise WrongFormat(f"{folder}: holds no labels in a format that is read here.{hint}")
     if len(found) > 1:
-        raise WrongFormat(f"{folder}: holds several sets of labels; name one: {first_few(list(found))}.")
+        raise UserError(f"{folder}: holds several sets of labels; name one: {first_few(list(found))}.")
     [(path, its_format)] = found.items()
     return its_format.read(path)

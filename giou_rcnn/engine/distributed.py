@@ -104,8 +104,8 @@ def _run_in_group(job: Callable[[], Any], device: str, cluster: Cluster, local_r
     try:
         job()
     except RuntimeError as error:
-        if isinstance(error, dist.DistError) or re.search(
-            r"gloo/transport|Connection (closed|reset)", str(error)
+        if isinstance(error, dist.DistNetworkError) or re.search(
+            r"gloo/transport|remote process exited|Connection (closed|reset)", str(error)
         ):
             raise UserError("Another process of this job has died. Add --resume to go on.") from error
         raise

@@ -10,14 +10,16 @@ from detectron2.utils import comm
 from numpy.typing import NDArray
 
 from giou_rcnn.data.columns import check_columns
+from giou_rcnn.data.comp4 import write_comp4
 from giou_rcnn.data.dataset import Dataset
-from giou_rcnn.data.detections import write_coco_results, write_comp4
-from giou_rcnn.data.masks import encode_mask
+from giou_rcnn.data.detections import write_coco_results
+from giou_rcnn.data.masks import Patch, encode_mask
 from giou_rcnn.errors import UserError
 from giou_rcnn.loading.catalog import load_dataset
 from giou_rcnn.metrics import Detections, evaluate
 from giou_rcnn.metrics.arrays import corners_to_boxes
 from giou_rcnn.metrics.protocols import choose_protocol
+from giou_rcnn.modeling.rcnn.box_masks import BoxMasks
 
 
 class _Prediction(NamedTuple):
@@ -78,7 +80,7 @@ class GIoUEvaluator(DatasetEvaluator):
         check_columns(detections, self._dataset)
         if self._output_dir is not None:
             write_coco_results(self._output_dir / "detections.json", detections, self._dataset)
-            if self._dataset.protocol != "coco":
+            if self._dataset.format.startswith("VOC"):
                 write_comp4(self._output_dir / "comp4", detections, self._dataset)
         return (
             evaluate(self._dataset, detections, self._protocol, self._limit) if self._dataset.labelled else {}
@@ -87,7 +89,9 @@ class GIoUEvaluator(DatasetEvaluator):
 
 def _to_arrays(instances: Instances) -> _Prediction:
     masks = None
-    if instances.has("pred_masks"):
+    if isinstance(small := instances.get_fields().get("pred_masks"), BoxMasks):
+        masks = [Patch(*patch).encoded(*small.size) for patch in small]
+    elif instances.has("pred_masks"):
         masks = [encode_mask(mask) for mask in instances.pred_masks.numpy()]
     return _Prediction(
         instances.pred_classes.numpy().astype(np.int64),

@@ -29,6 +29,7 @@ from giou_rcnn.files import write_json
 from giou_rcnn.loading.batches import TrainingBatches
 from giou_rcnn.metrics import format_results
 from giou_rcnn.modeling.extension import refuse_missing_extension
+from giou_rcnn.outputs import locked
 from giou_rcnn.signals import on_stop_signal, stop_now
 from giou_rcnn.speed.precision import compute_dtype, inference_dtype
 
@@ -70,8 +71,10 @@ def _train(
         raise UserError("There is nothing to train on: pass --train with a COCO json or a VOC split file")
     refuse_missing_extension(stated, training=True)
     folder = RunFolder(stated.OUTPUT_DIR)
-    on_main(lambda: held.enter_context(folder.locked()))
+    on_main(lambda: held.enter_context(locked(folder.path)))
+    log.place_for_faults = folder.log
     resumed = on_main(lambda: checkpoint_to_resume(folder, request.resume))
+    earlier = on_main(folder.read_config) or (resumed.config if resumed else None)
     start = resumed or on_main(lambda: read_trained(stated.MODEL.WEIGHTS) if stated.MODEL.WEIGHTS else None)
     cfg, data = resolve(request, comm.get_world_size(), start, resuming=bool(resumed))
 
@@ -86,9 +89,9 @@ def _train(
     loss, values = family_of(cfg).box_loss, flatten(cfg)
     logger.info("Box loss: %s, weight %g. Seed: %d", values[loss.key], values[loss.weight_key], cfg.SEED)
 
-    _open(folder, cfg, log, held)
-    if trainer.steps < cfg.SOLVER.MAX_ITER:
-        on_main(folder.reopen)
+    _open(folder, cfg, earlier, log, held)
+    if earlier and trainer.steps < cfg.SOLVER.MAX_ITER:
+        on_main(lambda: folder.reopen(earlier))
     return folder, TrainingLoop(trainer, data, folder).run()
 
 
@@ -103,12 +106,13 @@ def _score(
     model = make_model(cfg, checkpoint)
 
     def claim_folder() -> RunFolder:
-        folder = RunFolder(new_numbered_folder(run.path, "eval")) if run.is_used() else run
-        held.enter_context(folder.locked())
+        taken = run.is_used() or run.record.foreign(run.names_written(cfg))
+        folder = RunFolder(new_numbered_folder(run.path, "eval")) if taken else run
+        held.enter_context(locked(folder.path))
         return folder
 
     folder = on_main(claim_folder)
-    _open(folder, cfg, log, held)
+    _open(folder, cfg, None, log, held)
     return folder, evaluate_all(cfg, model, data.test, folder.path)
 
 
@@ -129,10 +133,12 @@ def _weights_to_score(request: JobRequest, stated: CfgNode, run: RunFolder) -> C
     return checkpoint or read_trained(stated.MODEL.WEIGHTS)
 
 
-def _open(folder: RunFolder, cfg: CfgNode, log: JobLog, held: ExitStack) -> None:
+def _open(folder: RunFolder, cfg: CfgNode, earlier: CfgNode | None, log: JobLog, held: ExitStack) -> None:
+    on_main(lambda: folder.claim(cfg, earlier))
     on_main(lambda: folder.write_config(cfg))
     held.enter_context(recording_status(folder, comm.get_rank()))
-    log.write_to(folder.log)
+    if folder.config.exists():  # another machine may not have the folder
+        log.write_to(folder.log)
     logger.debug("Config:\n%s", cfg.dump())
 
 

@@ -30,12 +30,17 @@ class JobLog:
     def __init__(self) -> None:
         self.waiting = MemoryHandler(capacity=1)
         self._file: logging.Handler | None = None
+        self.place_for_faults: Path | None = None  # a fault of ours is logged even before the job has begun
 
     def write_to(self, path: Path) -> None:
         self._file = logging.FileHandler(path, encoding="utf-8")
         self._file.setFormatter(logging.Formatter("[%(asctime)s] %(name)s %(levelname)s: %(message)s"))
         self.waiting.setTarget(self._file)
         self.waiting.flush()
+
+    def record_fault(self) -> None:
+        if not self._file and self.place_for_faults and self.place_for_faults.parent.exists():
+            self.write_to(self.place_for_faults)
 
     def close(self) -> None:
         self.waiting.close()
@@ -66,6 +71,8 @@ def job_log(is_main: bool) -> Iterator[JobLog]:
     try:
         yield log
     except Exception as error:
+        if not isinstance(error, UserError | OSError):
+            log.record_fault()
         if is_main or not isinstance(error, UserError):  # every process gets the same refusal
             loggers[0].exception("The job failed")
         raise

@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Iterator
 from contextlib import closing, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -83,9 +84,12 @@ class TrainingLoop:
                 if pause or periodic:
                     trainer.check_health()
                     folder = self._folder
+                    if periodic and not finished:
+                        on_main(partial(folder.record.add, [folder.periodic(steps).name]))
                     self._save(
                         folder.final if finished else folder.periodic(steps) if periodic else folder.last
                     )
+                    self._prune(least=0 if finished else 1)
                     trainer.restart_clock()
             stop_signal = max(comm.all_gather(self._stop_signal))
         if stop_signal:
@@ -106,8 +110,14 @@ class TrainingLoop:
             self._trainer.storage.take_images()
 
     def _save(self, path: Path) -> None:
-        checkpoint = dataclasses.replace(self._trainer.snapshot(), data_digest=self._data.digest)
+        checkpoint = dataclasses.replace(
+            self._trainer.snapshot(), data_digest=self._data.digest, images_digest=self._data.images_digest
+        )
         on_main(lambda: write_checkpoint(path, checkpoint))
+
+    def _prune(self, least: int) -> None:
+        if (keep := self._cfg.GIOU.KEEP_CHECKPOINTS) >= 0:
+            on_main(lambda: self._folder.prune(max(keep, least)))
 
     def _was_evaluated(self) -> bool:
         assert self._history

@@ -10,8 +10,9 @@ from detectron2.config import CfgNode
 from giou_rcnn.checkpoint.run_folder import RunFolder, read_trained
 from giou_rcnn.config.checks import check_settings
 from giou_rcnn.config.defaults import default_config
-from giou_rcnn.config.files import add_implied_settings, names_device, read_config, read_settings
-from giou_rcnn.config.overrides import apply_settings, flatten
+from giou_rcnn.config.files import add_implied_settings, names_device, read_config
+from giou_rcnn.config.overrides import LENGTH, apply_settings, flatten, steps_for
+from giou_rcnn.config.yaml_files import read_settings
 from giou_rcnn.engine.devices import refuse_missing_gpu
 from giou_rcnn.errors import UserError
 from giou_rcnn.loading.catalog import is_registered
@@ -30,7 +31,7 @@ class JobRequest:
     def stated_config(self) -> CfgNode:
         """The config file, or else the one stored with the run or the weights, under the overrides."""
         register()
-        cfg = read_config(self.config_file) if self.config_file else self._stored_config()
+        cfg = read_config(self.config_file, self.overrides) if self.config_file else self._stored_config()
         apply_settings(cfg, self.overrides)
         # Absolute, so that the stored config serves from any working directory.
         for role in ("TRAIN", "TEST"):
@@ -45,7 +46,7 @@ class JobRequest:
     def device(self, num_gpus: int | None) -> str:
         """Where the job will run. `num_gpus` is what the command asks for, if it does."""
         device = self.stated_config().MODEL.DEVICE
-        in_file = self.config_file and names_device(read_settings(self.config_file))
+        in_file = self.config_file and names_device(read_settings(self.config_file, {}))
         if device == "cpu" and not in_file and "MODEL.DEVICE" not in self.overrides:
             refuse_missing_gpu(num_gpus)
         return device
@@ -63,6 +64,7 @@ class JobRequest:
                 "Only --resume and --eval-only can do without, given the OUTPUT_DIR of a run."
             )
         cfg.OUTPUT_DIR = output
+        cfg.SOLVER.STEPS = steps_for(flatten(cfg), self.overrides.get(LENGTH, cfg.SOLVER.MAX_ITER))
         if self.eval_only and "DATASETS.TEST" in self.overrides:
             cfg.GIOU.VAL_IMAGES = ""  # that was the folder of other labels
         return cfg

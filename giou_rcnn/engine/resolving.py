@@ -2,7 +2,7 @@
 
 import logging
 import secrets
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,13 @@ from detectron2.config import CfgNode
 from detectron2.engine import DefaultTrainer
 
 from giou_rcnn.checkpoint.file import Checkpoint
-from giou_rcnn.config.overrides import apply_settings, as_lists, flatten
+from giou_rcnn.config.overrides import STEPS, apply_settings, as_lists, flatten
 from giou_rcnn.config.roles import role_of
+from giou_rcnn.config.shipped import is_shipped
+from giou_rcnn.config.yaml_files import files_behind
 from giou_rcnn.data.masks import POLYGONS, RLE
+from giou_rcnn.data.pixel_range import joined, range_of_set
+from giou_rcnn.engine.data_checks import check_leaks, refuse_unlearnable_classes
 from giou_rcnn.engine.distributed import on_main
 from giou_rcnn.engine.request import JobRequest
 from giou_rcnn.engine.resuming import reconcile
@@ -28,9 +32,17 @@ logger = logging.getLogger(__name__)
 
 
 def resolve(
-    request: JobRequest, processes: int, weights: Checkpoint | None = None, *, resuming: bool = False
+    request: JobRequest,
+    processes: int,
+    weights: Checkpoint | None = None,
+    *,
+    resuming: bool = False,
+    classes: Sequence[str] = (),
 ) -> tuple[CfgNode, JobData]:
-    """The frozen config and the checked data, for a job that starts from, resumes or scores `weights`."""
+    """The frozen config and the checked data, for a job that starts from, resumes or scores `weights`.
+
+    `classes` are those of a study that has begun.
+    """
     cfg = DefaultTrainer.auto_scale_workers(request.stated_config(), processes)
     named, trained = set(request.overrides), weights.config if weights else None
     resumed = trained if resuming else None
@@ -50,17 +62,41 @@ def resolve(
         if trained:
             _take_input_settings(cfg, trained, named)
 
-    known_classes = trained.GIOU.CLASS_NAMES if trained else []
-    data = read_job_data(cfg, train, known_classes, may_change_classes=not request.eval_only)
+    known_classes = trained.GIOU.CLASS_NAMES if trained else classes
+    data = read_job_data(
+        cfg, train, known_classes, may_change_classes=not (request.eval_only or resumed or classes)
+    )
+    data = _with_one_pixel_range(cfg, data, None if "GIOU.PIXEL_RANGE" in named else resumed)
+    if not resumed:
+        refuse_unlearnable_classes(data)
+        on_main(lambda: check_leaks(cfg, data, trained if request.eval_only else None))
     if resumed and resumed.TEST.DETECTIONS_PER_IMAGE == cfg.TEST.DETECTIONS_PER_IMAGE:
         named.add("TEST.DETECTIONS_PER_IMAGE")
     _fit_to_data(cfg, data, named)
     if resumed and weights:
-        if "INPUT.MASK_FORMAT" not in named:
-            cfg.INPUT.MASK_FORMAT = resumed.INPUT.MASK_FORMAT
+        _keep_former_defaults(cfg, resumed, request)
         reconcile(cfg, data, weights)
     cfg.freeze()
     return cfg, data
+
+
+def _keep_former_defaults(cfg: CfgNode, resumed: CfgNode, request: JobRequest) -> None:
+    """A run goes on as it began, though a later release would choose otherwise."""
+    kept = {"INPUT.MASK_FORMAT", "DATALOADER.FILTER_EMPTY_ANNOTATIONS"}
+    if cfg.SOLVER.MAX_ITER == resumed.SOLVER.MAX_ITER:
+        kept.add(STEPS)
+    files = files_behind(request.config_file) if request.config_file else ()
+    chosen = {key for path, own in files if not is_shipped(path) for key in own} | set(request.overrides)
+    apply_settings(cfg, {key: flatten(resumed)[key] for key in kept - chosen})
+
+
+def _with_one_pixel_range(cfg: CfgNode, data: JobData, resumed: CfgNode | None) -> JobData:
+    """The one that is named or stored, or else the training images'."""
+    found = range_of_set(joined(dataset.value_span for dataset in data.train))
+    cfg.GIOU.PIXEL_RANGE = resumed.GIOU.PIXEL_RANGE if resumed else cfg.GIOU.PIXEL_RANGE or list(found or ())
+    if found:
+        logger.info("Pixel values: %g is black and %g is white", *cfg.GIOU.PIXEL_RANGE or found)
+    return data.with_pixel_range(tuple(cfg.GIOU.PIXEL_RANGE)) if cfg.GIOU.PIXEL_RANGE else data
 
 
 def _take_input_settings(cfg: CfgNode, trained: CfgNode, named: Collection[str]) -> None:

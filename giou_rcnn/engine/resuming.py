@@ -36,7 +36,7 @@ def reconcile(cfg: CfgNode, data: JobData, checkpoint: Checkpoint) -> None:
     """Say what changes, or refuse. A change that cannot take effect is undone, so that it is not recorded."""
     assert checkpoint.config is not None
     advice = f"start a new run in another OUTPUT_DIR; its MODEL.WEIGHTS can be {checkpoint.source}"
-    if checkpoint.data_digest != data.digest:
+    if checkpoint.data_digest != data.digest or checkpoint.images_digest not in ("", data.images_digest):
         raise UserError(
             f"Cannot resume {cfg.OUTPUT_DIR}: the train or val labels are not those that it began with. "
             f"Put them back, or {advice}"

@@ -11,10 +11,12 @@ from detectron2.utils import comm
 from torch import nn
 from tqdm import tqdm
 
+from giou_rcnn.checkpoint.run_folder import detections_folders
 from giou_rcnn.data import Dataset
 from giou_rcnn.engine.distributed import wait_for_main
 from giou_rcnn.engine.evaluator import GIoUEvaluator
 from giou_rcnn.engine.history import MeanStorage
+from giou_rcnn.families import family_of
 from giou_rcnn.loading.batches import EvaluationBatches
 from giou_rcnn.loading.loader import load
 from giou_rcnn.loading.mapper import Sample
@@ -47,17 +49,20 @@ def evaluate(
     mine = range(comm.get_rank(), len(batches), comm.get_world_size())
     evaluator = GIoUEvaluator(dataset, output)
     evaluator.reset()
-    losses = []
+    losses, decode = [], family_of(cfg).decode
     folded = folded_weights(model, inference_dtype(cfg)) if cfg.GIOU.ACCELERATE else {}
     hidden = None if comm.is_main_process() else True
     loading = load(batches, mine, cfg.DATALOADER.NUM_WORKERS, cfg.MODEL.DEVICE)
     with inference_context(model), torch.no_grad(), loading as loaded:
         for samples in tqdm(loaded, "Evaluating", len(mine), leave=False, unit="batch", disable=hidden):
             with in_inference_precision(cfg), with_attributes(folded):
-                outputs = model(samples)
+                found = model.inference(samples, do_postprocess=False)  # type: ignore[operator]
                 if with_loss:
                     losses.append(_summed_losses(model, samples))
-            evaluator.process(samples, outputs)
+            decoded = (
+                decode(own, each["height"], each["width"]) for own, each in zip(found, samples, strict=True)
+            )
+            evaluator.process(samples, [{"instances": own} for own in decoded])
     losses = [batch for share in comm.gather(losses) for batch in share]
     results = dict(evaluator.evaluate() or {})
     wait_for_main()
@@ -77,9 +82,8 @@ def evaluate_all(
 ) -> dict[str, Results]:
     """Results by data set. With several, each one's detections go to a folder of its own."""
     results = {}
-    for number, (name, dataset) in enumerate(datasets.items(), start=1):
-        folder = output / f"val{number}_{Path(name).stem}" if output and len(datasets) > 1 else output
-        results[name] = evaluate(cfg, model, dataset, folder, with_loss=with_loss)
+    for (name, dataset), folder in zip(datasets.items(), detections_folders(list(datasets)), strict=True):
+        results[name] = evaluate(cfg, model, dataset, output and output / folder, with_loss=with_loss)
     return results
 
 

@@ -18,7 +18,7 @@ from giou_rcnn.errors import UserError, modules_behind
 from giou_rcnn.export.check import Agreement, check, probe_image, revealing_min_score
 from giou_rcnn.export.graph import Detector
 from giou_rcnn.export.onnx_file import as_tensors, load, serialise
-from giou_rcnn.files import atomic_write
+from giou_rcnn.outputs import output_file
 from giou_rcnn.predict.predictor import Predictor
 
 # The accelerated modules choose their code by shape and device, which a trace would fix.
@@ -74,12 +74,20 @@ class Exporter:
             probe_image(round(unit * height), round(unit * width))
             for height, width in (_TRACED_SHAPE, *_CHECKED_SHAPES)
         )
-        checked += map(read_image, check_images)
+        checked += (read_image(image, self.live.pixel_range) for image in check_images)
         detector = Detector(self.live.model, self.live.cfg).eval()
-        metadata = {"class_names": json.dumps(self.live.class_names)}
+        metadata = {
+            "class_names": json.dumps(self.live.class_names),
+            "pixel_range": json.dumps(self.live.pixel_range),
+        }
 
         # The tracer warns of every branch in Detectron2. The check shows whether any of them matters.
-        with atomic_write(Path(output)) as stream, torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        with (
+            output_file(Path(output), "export") as stream,
+            torch.no_grad(),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            check_output(output, format_name)  # again, now that no other export can write it
             with _refusing("This model does not trace to ONNX"):
                 example = as_tensors(traced, revealing_min_score(self.live, traced))
                 content = serialise(detector, example, metadata)

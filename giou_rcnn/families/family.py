@@ -14,7 +14,11 @@ from giou_rcnn.modeling.box_loss import BoxLoss
 
 
 class Family(ABC):
-    """Its model, with the losses, is in `modeling/`. The defaults here suit upright boxes."""
+    """Its model, with the losses, is in `modeling/`. The defaults here suit upright boxes.
+
+    Like `GeneralizedRCNN`, the model needs `inference(samples, do_postprocess=False)`. One of its modules
+    holds the minimum score as `test_score_thresh`, and its box loss calls `log_overlaps`.
+    """
 
     name: str
     architecture: str  # its MODEL.META_ARCHITECTURE
@@ -24,7 +28,7 @@ class Family(ABC):
     # Config keys.
     num_classes: str
     min_score: str
-    own_settings: tuple[str, ...]  # prefixes of the keys that no other family reads
+    own_settings: tuple[str, ...]  # prefixes of its own keys, which a family that does not list them refuses
 
     @abstractmethod
     def add_defaults(self, cfg: CfgNode) -> None:

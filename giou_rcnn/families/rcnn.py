@@ -8,7 +8,8 @@ from detectron2.data import detection_utils
 from detectron2.data import transforms as T
 from detectron2.structures import Instances
 
-from giou_rcnn.families import Family
+from giou_rcnn.families.family import Family
+from giou_rcnn.modeling.rcnn.box_masks import BoxMasks
 from giou_rcnn.modeling.rcnn.box_predictor import BOX_LOSS
 
 _BETA = "MODEL.ROI_BOX_HEAD.SMOOTH_L1_BETA"
@@ -37,9 +38,15 @@ class RCNNFamily(Family):
         return [detection_utils.build_augmentation(cfg, is_train=True)]
 
     def decode(self, found: Instances, height: int, width: int) -> Instances:
-        if found.has("pred_masks"):
-            found.pred_masks = found.pred_masks.float()  # pasting samples at positions of the masks' dtype
-        return super().decode(found, height, width)
+        if not found.has("pred_masks"):
+            return super().decode(found, height, width)
+        # Under another name, or stock would paste every mask at the image's full size.
+        found.small_masks = found.get_fields().pop("pred_masks")
+        found = super().decode(found, height, width)
+        found.pred_masks = BoxMasks(
+            found.get_fields().pop("small_masks"), found.pred_boxes.tensor, height, width
+        )
+        return found
 
     def allow_detections(self, cfg: CfgNode, count: int) -> None:
         super().allow_detections(cfg, count)

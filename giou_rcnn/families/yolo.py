@@ -3,7 +3,7 @@
 from detectron2.config import CfgNode
 from detectron2.data import transforms as T
 
-from giou_rcnn.families import Family
+from giou_rcnn.families.family import Family
 from giou_rcnn.modeling.yolo.augmentation import training_augmentation
 from giou_rcnn.modeling.yolo.losses import BOX_LOSS
 

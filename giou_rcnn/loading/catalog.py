@@ -1,10 +1,15 @@
 """From the names and paths in `DATASETS` to checked data sets."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from detectron2.data import DatasetCatalog, MetadataCatalog
 
 from giou_rcnn.data import Dataset, from_records, read_dataset
+from giou_rcnn.data.ids import IdIndex
+from giou_rcnn.data.messages import first_few
 from giou_rcnn.errors import UserError
 
 
@@ -36,4 +41,23 @@ def load_dataset(name: str, images: str = "") -> Dataset:
             f"{name} needs {labels}, which is missing. Set DETECTRON2_DATASETS to the folder that holds "
             "coco/ or VOC2007/, or name your own data with --train and --val."
         )
-    return read_dataset(labels, folder)
+    dataset = read_dataset(labels, folder)
+    if dataset.format.startswith("VOC"):
+        return dataset.with_classes(metadata.get("thing_classes") or dataset.class_names)
+    if not metadata.get("thing_dataset_id_to_contiguous_id"):
+        DatasetCatalog.get(name)  # Detectron2 numbers the classes as it loads them
+    numbers = metadata.get("thing_dataset_id_to_contiguous_id")
+    return _numbered_as(dataset, numbers, metadata.thing_classes) if numbers else dataset
+
+
+def _numbered_as(dataset: Dataset, numbers: Mapping[Any, int], names: Sequence[str]) -> Dataset:
+    """As a model that Detectron2 trained on it does, placeholder categories included."""
+    ids, own = sorted(numbers, key=numbers.__getitem__), set(dataset.category_ids)
+    renumbered = IdIndex(numbers.items()).positions(dataset.category_ids)[dataset.class_index]
+    if len(ids) != len(names) or (renumbered < 0).any():
+        raise UserError(f"{dataset.source}: its categories are not the registered ones, {first_few(names)}")
+    distinct = [
+        name if each in own or names.count(name) == 1 else f"{name} ({each})"
+        for each, name in zip(ids, names, strict=True)
+    ]
+    return replace(dataset, class_names=distinct, category_ids=ids, class_index=renumbered)

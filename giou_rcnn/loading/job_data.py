@@ -3,16 +3,16 @@
 import hashlib
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
-import numpy as np
 from detectron2.config import CfgNode
 
 from giou_rcnn.data import Dataset
-from giou_rcnn.data.leaks import SharedImage, shared_images
+from giou_rcnn.data.identity import loose_name
 from giou_rcnn.data.masks import PackedMasks
-from giou_rcnn.errors import UserError
+from giou_rcnn.data.pixel_range import UNMEASURED, PixelRange, range_to_use
 from giou_rcnn.loading.catalog import load_dataset
 
 logger = logging.getLogger(__name__)
@@ -26,22 +26,43 @@ class JobData:
 
     @cached_property
     def digest(self) -> str:
-        """Equal for the same labels, wherever they have been moved to."""
+        """Equal for the same labels, wherever they have been moved to.
+
+        Stored runs and studies hold it, so it covers the boxes as stated, less flat and backward ones.
+        """
         digest = hashlib.sha256(repr((self.class_names, len(self.train))).encode())
         for d in (*self.train, *self.test.values()):
-            for column in (
-                d.image_sizes,
-                d.image_index,
-                d.class_index,
-                d.boxes,
-                d.areas,
-                d.crowd,
-                d.difficult,
-            ):
-                digest.update(column.tobytes())
+            boxes = d.boxes if d.stated_boxes is None else d.stated_boxes
+            rows = (boxes[:, 2:] > 0).all(axis=1) & (True if d.degenerate is None else ~d.degenerate)
+            digest.update(d.image_sizes.tobytes())
+            for column in d.image_index, d.class_index, boxes, d.areas, d.crowd, d.difficult:
+                digest.update(column[rows].tobytes())
             if isinstance(d.masks, PackedMasks):
-                digest.update(d.masks.buffer.translate(None, b" \t\r\n"))  # however the file is indented
+                digest.update(
+                    d.masks.text_of(rows).translate(None, b" \t\r\n")
+                )  # however the file is indented
         return digest.hexdigest()
+
+    @cached_property
+    def images_digest(self) -> str:
+        """Equal if each image is still the same one within its folder, and has the same boxes."""
+        digest = hashlib.sha256()
+        for d in (*self.train, *self.test.values()):
+            start = len(d.image_folder)
+            names = [loose_name(file[start:]) for file in d.image_files]
+            digest.update(ascii(names).encode() + d.boxes.tobytes())
+        return digest.hexdigest()
+
+    def with_pixel_range(self, pixel_range: PixelRange) -> Self:
+        def changed(dataset: Dataset) -> Dataset:
+            as_it_began = self.train and pixel_range == UNMEASURED  # an earlier release's run trains on alike
+            return replace(
+                dataset,
+                pixel_range=pixel_range if as_it_began else range_to_use(pixel_range, dataset.value_span),
+            )
+
+        test = {name: changed(dataset) for name, dataset in self.test.items()}
+        return replace(self, train=list(map(changed, self.train)), test=test)
 
 
 def _read(role: str, name: str, images: str) -> Dataset:
@@ -55,36 +76,15 @@ def _read(role: str, name: str, images: str) -> Dataset:
     return dataset
 
 
-def check_held_out(dataset: Dataset, train: Sequence[Dataset]) -> None:
-    """Splits often number their images alike, so labels can find another split's pictures."""
-    shared = shared_images(dataset, train)
-
-    def labelled_alike(found: SharedImage) -> bool:
-        ours = dataset.boxes[dataset.object_slice(found.image)]
-        theirs = found.other.boxes[found.other.object_slice(found.other_image)]
-        return ours.shape == theirs.shape and np.allclose(np.sort(ours, 0), np.sort(theirs, 0), atol=2)
-
-    if dataset.labelled and 2 * sum(map(labelled_alike, shared)) < len(shared):
-        raise UserError(
-            f"{dataset.source} and the training labels give different boxes to the same images, such as "
-            f"{shared[0].file}. If its own images are in another folder, name that with --val-images."
-        )
-    if shared:
-        logger.warning(
-            "%d images of %s are trained on too, which flatters its scores", len(shared), dataset.source
-        )
-
-
 def read_job_data(
     cfg: CfgNode, train_names: Sequence[str], known_classes: Sequence[str], *, may_change_classes: bool
 ) -> JobData:
     """`known_classes` are a checkpoint's. Their order is kept where the data has the same ones."""
     train = [_read("Train", name, cfg.GIOU.IMAGES) for name in train_names]
     test = {name: _read("Val", name, cfg.GIOU.VAL_IMAGES) for name in cfg.DATASETS.TEST}
-    for dataset in test.values():
-        check_held_out(dataset, train)
     names = list(dict.fromkeys(name for dataset in train or test.values() for name in dataset.class_names))
-    if known_classes and (set(known_classes) == set(names) or not may_change_classes):
+    suits = set(known_classes) == set(names) or not may_change_classes
+    if known_classes and suits:
         names = list(known_classes)
     return JobData(
         names,

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from giou_rcnn.data import Dataset
 from giou_rcnn.data.images import read_dataset_image
-from giou_rcnn.data.masks import NO_MASK, RLE
+from giou_rcnn.data.masks import NO_MASK, RLE, mask_box
 from giou_rcnn.families import family_of
 
 Sample = dict[str, Any]
@@ -69,11 +69,32 @@ class Mapper:
                 "bbox_mode": BoxMode.XYWH_ABS,
                 "category_id": int(dataset.class_index[row]),
             }
-            if self.with_masks and dataset.masks is not None:
-                annotation["segmentation"] = dataset.masks[row]
+            mask = dataset.masks[row] if self.with_masks and dataset.masks is not None else None
+            if isinstance(mask, list):
+                annotation["segmentation"] = mask
             annotations.append(detection_utils.transform_instance_annotations(annotation, transform, size))
+            if isinstance(mask, dict):
+                annotations[-1]["segmentation"] = _transformed_rle(mask, transform, size)
         mask_format = "bitmask" if RLE in dataset.mask_kinds[objects] else self._mask_format
         targets = self._family.targets(annotations, size, mask_format)
         if self._crops and targets.has("gt_masks"):
             targets.gt_boxes = targets.gt_masks.get_bounding_boxes()
         return detection_utils.filter_empty_instances(targets)
+
+
+def _transformed_rle(rle: dict[str, Any], transform: T.Transform, size: tuple[int, ...]) -> NDArray[np.bool_]:
+    """For crops, resizes and flips. Stock would decode and resize a whole image for each object."""
+    from giou_rcnn.data.run_lengths import sample_mask
+
+    origin, unit = transform.apply_coords(np.array([[0.0, 0.0], [1.0, 1.0]]))
+    x, y, width, height = mask_box(rle)
+    places, sources = [], []
+    for axis, (start, length) in enumerate([(x, width), (y, height)]):
+        source = np.floor((np.arange(size[1 - axis]) + 0.5 - origin[axis]) / (unit - origin)[axis]).astype(
+            np.int64
+        )
+        places.append(np.flatnonzero((source >= start) & (source < start + length)))
+        sources.append(source[places[-1]])
+    mask = np.zeros(size, bool)
+    mask[np.ix_(places[1], places[0])] = sample_mask(rle, sources[1], sources[0])
+    return mask

@@ -40,7 +40,13 @@ def encode_masks(masks: Sequence[Any], image_index: NDArray, truth: GroundTruth)
     return encoded, pixels[1].astype(np.float64)
 
 
-def mask_pairs(truth: GroundTruth, crowd: NDArray[np.bool_], masks: Sequence[Any], ranking: Ranking) -> Pairs:
+def mask_pairs(
+    truth: GroundTruth,
+    crowd: NDArray[np.bool_],
+    maskless: NDArray[np.bool_],
+    masks: Sequence[Any],
+    ranking: Ranking,
+) -> Pairs:
     assert truth.masks is not None
     object_masks, _ = encode_masks(truth.masks, truth.image_index, truth)
     objects_of: list[dict[int, list[int]]] = [defaultdict(list) for _ in truth.class_names]
@@ -57,6 +63,9 @@ def mask_pairs(truth: GroundTruth, crowd: NDArray[np.bool_], masks: Sequence[Any
             objects = objects_in[image]
             detected = [masks[row] for row in ranking.rows[detections].tolist()]
             iou = np.asarray(rle.iou(detected, [object_masks[i] for i in objects], crowd[objects].tolist()))
+            if (bare := maskless[objects]).any():  # a detection that fits such an object's box is excused
+                fit = rle.iou(rle.toBbox(detected), truth.boxes[objects][bare], crowd[objects][bare].tolist())
+                iou[:, bare] = np.asarray(fit) >= LEAST_OVERLAP
             rows, columns = np.nonzero(iou >= LEAST_OVERLAP)
             found.append((np.array(detections)[rows], np.array(objects)[columns], iou[rows, columns]))
 

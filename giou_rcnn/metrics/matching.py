@@ -1,7 +1,7 @@
 """Which detections are right and which wrong: the record behind AP, the bootstrap and the reports."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,6 +45,8 @@ class MatchRecord:
     object_classes: NDArray[np.int64]  # (objects,)
     object_counts: NDArray[np.bool_]  # (sizes, objects): of that size, and neither crowd nor difficult
 
+    left_out: Mapping[str, int]  # counts of what has no part in the score
+
 
 def match(
     truth: GroundTruth, detections: Detections, protocol: str | None = None, limit: int | None = None
@@ -61,13 +63,19 @@ def match(
         raise UserError(f"the detection limit must be at least 1, not {limit}")
 
     ranking = rank(truth, detections, limit)
-    reusable = truth.crowd | truth.difficult
-    object_counts = within_sizes(truth.areas) & ~reusable
+    reusable = truth.crowd | (truth.difficult & (rules.voc_matching or not truth.difficult_is_ignore))
+    left_out = {
+        **truth.left_out,
+        **detections.left_out,
+        "detections_over_the_limit": len(detections) - len(ranking.rows),
+    }
     # VOC knows no crowds: it takes one as a difficult object, with the ordinary overlap.
     crowd = np.zeros_like(truth.crowd) if rules.voc_matching else truth.crowd
 
     records = {}
-    for pairs, areas in _geometries(truth, crowd, detections, ranking):
+    for pairs, areas, maskless in _geometries(truth, crowd, detections, ranking):
+        object_counts = within_sizes(truth.areas) & ~reusable & ~maskless
+        left_out["objects_without_a_mask"] = int(np.count_nonzero(maskless & ~reusable))
         in_size = within_sizes(areas).take(ranking.rows, axis=1)
         firsts = np.flatnonzero(np.diff(pairs.detections, prepend=-1))
         for table, overlaps in pairs.overlaps.items():
@@ -87,6 +95,7 @@ def match(
                 object_images=truth.image_index,
                 object_classes=truth.class_index,
                 object_counts=object_counts,
+                left_out={what: count for what, count in left_out.items() if count},
             )
     if not records:
         raise UserError("the detections have only masks, and the ground truth has only boxes")
@@ -95,13 +104,15 @@ def match(
 
 def _geometries(
     truth: GroundTruth, crowd: NDArray[np.bool_], detections: Detections, ranking: Ranking
-) -> Iterator[tuple[Pairs, NDArray[np.float64]]]:
-    """The candidate pairs and the detections' areas, for boxes and then for masks."""
+) -> Iterator[tuple[Pairs, NDArray[np.float64], NDArray[np.bool_]]]:
+    """The candidate pairs, the detections' areas and the objects that lack that shape: boxes, then masks."""
     if (boxes := detections.boxes) is not None:
-        yield box_pairs(truth, crowd, boxes, ranking), boxes[:, 2] * boxes[:, 3]
+        yield box_pairs(truth, crowd, boxes, ranking), boxes[:, 2] * boxes[:, 3], np.zeros_like(crowd)
     if detections.masks is not None and truth.masks is not None:
         masks, areas = encode_masks(detections.masks, detections.image_index, truth)
-        yield mask_pairs(truth, crowd, masks, ranking), areas
+        object_masks = list(truth.masks)
+        maskless = np.array([not mask for mask in object_masks], bool)
+        yield mask_pairs(replace(truth, masks=object_masks), crowd, maskless, masks, ranking), areas, maskless
 
 
 def _assign(

@@ -27,8 +27,7 @@ class Protocol:
 
 
 # Spelled as in the reference programs: a recall of exactly 0.3 falls short of their 0.30000000000000004.
-# VOC asks for an overlap strictly above the threshold, which is at least the next float.
-_VOC_THRESHOLDS = tuple(math.nextafter(percent / 100, 1) for percent in THRESHOLD_PERCENTS)
+_VOC_THRESHOLDS = tuple(percent / 100 for percent in THRESHOLD_PERCENTS)
 PROTOCOLS = {
     protocol.name: protocol
     for protocol in [

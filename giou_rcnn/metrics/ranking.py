@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from giou_rcnn.data.columns import Detections, GroundTruth
+from giou_rcnn.data.ids import id_order
 from giou_rcnn.jit import compiled
 
 
@@ -23,7 +24,7 @@ class Ranking:
 def rank(truth: GroundTruth, detections: Detections, limit: int | None) -> Ranking:
     """Sort the detections, and keep the best `limit` of each image and class."""
     ids = truth.image_ids
-    by_id = sorted(range(len(ids)), key=lambda image: (isinstance(ids[image], str), ids[image]))
+    by_id = sorted(range(len(ids)), key=lambda image: id_order(ids[image]))
     by_image = np.argsort(np.argsort(np.array(by_id, int))[detections.image_index], kind="stable")
     class_starts = _class_starts(detections.class_index, len(truth.class_names))
     rows, scores = np.empty_like(by_image), np.empty(len(by_image))

@@ -19,7 +19,8 @@ def evaluate(
 
 def summarize(records: Mapping[str, MatchRecord]) -> Results:
     results = {table: _summarize_table(record) for table, record in records.items()}
-    return results | {"protocol": protocol_entry(records)}
+    left_out = {what: float(count) for record in records.values() for what, count in record.left_out.items()}
+    return results | {"protocol": protocol_entry(records)} | ({"left_out": left_out} if left_out else {})
 
 
 def protocol_entry(records: Mapping[str, MatchRecord]) -> dict[str, float]:

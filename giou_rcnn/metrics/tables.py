@@ -26,6 +26,10 @@ def format_results(results: Mapping[str, Any], per_class: bool = True) -> str:
     lines = [*_describe_protocol(results["protocol"]), *align_columns(rows, "<" + ">" * len(tables))]
     if any("-" in row[1:] for row in rows):
         lines.append("-: no objects of this size or class; left out of the means.")
+    if counts := [
+        f"{what.replace('_', ' ')} ({count:,.0f})" for what, count in results.get("left_out", {}).items()
+    ]:
+        lines.append(f"Left out: {', '.join(counts)}.")
     if "bbox_giou_paper" in tables:
         lines.append(
             "GIoU scores crowd regions by COCO's rule; GIoU (paper) subtracts the penalty there too."

@@ -1,8 +1,10 @@
 """`hf://owner/name` weights: torchvision-style ResNets from the Hugging Face Hub."""
 
+import functools
 import json
 import pickle
 import re
+import tempfile
 from pathlib import Path
 from typing import IO, Any
 
@@ -40,6 +42,14 @@ def _download(repository: str) -> Path:
     return weights
 
 
+def _save(weights: dict[str, Any], source: str, path: Path) -> None:
+    with atomic_write(path) as stream:
+        pickle.dump({"model": weights, "__author__": source, "matching_heuristics": True}, stream)
+
+
+_scratch = functools.cache(tempfile.TemporaryDirectory)  # it lasts as long as the process
+
+
 class HubHandler(PathHandler):
     """Serves the weights in the zoo's own `.pkl` form, so that stock's checkpointer loads them too."""
 
@@ -47,22 +57,27 @@ class HubHandler(PathHandler):
         return [PREFIX]
 
     def _get_local_path(self, path: str, force: bool = False, **kwargs: Any) -> str:
-        from huggingface_hub import cached_assets_path
+        from huggingface_hub.constants import HF_ASSETS_CACHE
         from safetensors.numpy import load_file
 
         repository = path.removeprefix(PREFIX)
         original = _download(repository)
         revision = original.parent.name
-        converted = cached_assets_path("giou_rcnn", repository) / f"{revision}.pkl"
-        with FileLock(converted.with_suffix(".lock")):
-            if not converted.exists():
-                weights = {
-                    _detectron2_name(name): array
-                    for name, array in load_file(original).items()
-                    if not name.startswith("fc.") and not name.endswith("num_batches_tracked")
-                }
-                with atomic_write(converted) as stream:
-                    pickle.dump({"model": weights, "__author__": path, "matching_heuristics": True}, stream)
+        converted = Path(
+            HF_ASSETS_CACHE, "giou_rcnn", repository.replace("/", "--"), "default", f"{revision}.pkl"
+        )
+        if converted.exists():  # before any lock, since the cache may be read-only
+            return str(converted)
+        weights = {
+            _detectron2_name(name): array
+            for name, array in load_file(original).items()
+            if not name.startswith("fc.") and not name.endswith("num_batches_tracked")
+        }
+        try:
+            with FileLock(converted.with_suffix(".lock")):
+                _save(weights, path, converted)
+        except OSError:
+            _save(weights, path, converted := Path(_scratch().name, converted.name))
         return str(converted)
 
     def _open(self, path: str, mode: str = "r", buffering: int = -1, **kwargs: Any) -> IO[Any]:

@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,46 +12,64 @@ import msgspec
 from tqdm import tqdm
 
 from giou_rcnn.checkpoint.run_folder import RunFolder
-from giou_rcnn.data.masks import encode_mask, mask_area
+from giou_rcnn.data.images import Header, probe_image
+from giou_rcnn.data.masks import mask_area
+from giou_rcnn.data.pixel_range import joined, range_to_use
 from giou_rcnn.errors import UserError
 from giou_rcnn.files import as_text, atomic_write
 from giou_rcnn.metrics.arrays import corners_to_boxes
+from giou_rcnn.outputs import Record, locked
 from giou_rcnn.predict.predictor import Prediction, Predictor
-from giou_rcnn.predict.sources import DETECTIONS, DRAWINGS, ImageFile
+from giou_rcnn.predict.sources import DETECTIONS, DRAWINGS, ImageFile, Sources
 from giou_rcnn.threads import map_ahead
 
-Record = dict[str, Any]
+Entry = dict[str, Any]
 
 
 @dataclass
 class Outcome:
-    """`images` and `unreadable` are the lists of those names in detections.json."""
+    """Its lists are those of the same names in detections.json."""
 
     detections: int = 0
-    images: list[Record] = field(default_factory=list)
-    unreadable: list[Record] = field(default_factory=list)
+    images: list[Entry] = field(default_factory=list)
+    unreadable: list[Entry] = field(default_factory=list)
+    skipped: list[Entry] = field(default_factory=list)
 
 
 def predict_files(
-    predictor: Predictor, files: Sequence[ImageFile], output: Path, *, batch_size: int, draw: bool
+    predictor: Predictor, sources: Sources, output: Path, *, batch_size: int, draw: bool
 ) -> Outcome:
-    def describe(item: tuple[ImageFile, Prediction | UserError]) -> tuple[Record, list[Record]]:
+    files = sources.images
+    headers = dict(zip(files, map_ahead(_header_of, files, 8), strict=True))
+    span = joined(header.value_span for header in headers.values() if header)
+    predictor.pixel_range = range_to_use(predictor.pixel_range, span)
+
+    def describe(item: tuple[ImageFile, Prediction | UserError]) -> tuple[Entry, list[Entry]]:
         file, prediction = item
-        image: Record = {"file_name": as_text(file.path)}
+        image: Entry = {"file_name": as_text(file.path)}
         if isinstance(prediction, UserError):
             return image | {"error": as_text(prediction)}, []
         image["height"], image["width"] = prediction.image.shape[:2]
+        if (header := headers[file]) and header.orientation != 1:
+            image["orientation"] = header.orientation
         if draw:
-            (output / file.drawing).parent.mkdir(parents=True, exist_ok=True)
-            # Without subsampling, thin lines keep their colour.
-            prediction.draw().save(output / file.drawing, quality=92, subsampling=0)
+            with atomic_write(output / file.drawing) as picture:
+                # Without subsampling, thin lines keep their colour.
+                prediction.draw().save(picture, "JPEG", quality=92, subsampling=0)
             image["drawing"] = as_text(file.drawing)
         return image, _annotations(prediction)
 
     predictions = predictor.many((file.path for file in files), batch_size)
     described = map_ahead(describe, zip(files, predictions, strict=True), batch_size)
-    outcome = Outcome()
-    with atomic_write(output / DETECTIONS) as stream:
+    outcome = Outcome(
+        skipped=[{"file_name": as_text(path), "reason": "not an image"} for path in sources.others]
+    )
+    for file, header in headers.items():
+        if header and header.pages > 1:
+            outcome.skipped.append(
+                {"file_name": as_text(file.path), "reason": f"pages 2 to {header.pages} are not read"}
+            )
+    with _claimed(output, files, draw), atomic_write(output / DETECTIONS) as stream:
         # Annotations go to the file as they come, since a large folder's masks would fill the memory.
         stream.write(b'{"annotations": [')
         for image, annotations in tqdm(described, total=len(files), unit="image", disable=None):
@@ -71,8 +90,8 @@ def predict_files(
     return outcome
 
 
-def _annotations(prediction: Prediction) -> list[Record]:
-    annotations = []
+def _annotations(prediction: Prediction) -> list[Entry]:
+    annotations, patches = [], prediction.patches()
     for row, box in enumerate(corners_to_boxes(prediction.boxes).tolist()):
         annotation = {
             "category_id": int(prediction.classes[row]) + 1,
@@ -82,18 +101,19 @@ def _annotations(prediction: Prediction) -> list[Record]:
             "area": box[2] * box[3],
             "iscrowd": 0,
         }
-        if prediction.masks is not None:
-            mask = encode_mask(prediction.masks[row])
+        if prediction.small_masks is not None:
+            mask = next(patches).encoded(*prediction.image.shape[:2])
             annotation.update(area=mask_area(mask), segmentation=mask)
         annotations.append(annotation)
     return annotations
 
 
-def _other_sections(predictor: Predictor, outcome: Outcome) -> Record:
+def _other_sections(predictor: Predictor, outcome: Outcome) -> Entry:
     return {
         "images": outcome.images,
         "categories": [{"id": number, "name": name} for number, name in enumerate(predictor.class_names, 1)],
         "unreadable": outcome.unreadable,
+        "skipped": outcome.skipped,
         "info": {
             "checkpoint": as_text(predictor.checkpoint),
             "steps": predictor.steps,
@@ -103,13 +123,36 @@ def _other_sections(predictor: Predictor, outcome: Outcome) -> Record:
 
 
 def check_output_folder(folder: Path) -> None:
-    """Only these two names are written, so no input and no earlier result can be lost."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file; --output takes a folder")
     if RunFolder(folder).is_used():
         raise UserError(
             f"{folder} holds a training run. Choose another --output, such as {folder / 'predicted'}"
         )
-    for path in (folder / DETECTIONS, folder / DRAWINGS):
-        if os.path.lexists(path):
-            raise UserError(f"{path} exists. Choose another --output, or delete the earlier prediction.")
+    if os.path.lexists(folder / DETECTIONS):
+        raise UserError(
+            f"{folder / DETECTIONS} exists. Choose another --output, or delete the earlier prediction."
+        )
+
+
+@contextmanager
+def _claimed(folder: Path, files: Sequence[ImageFile], draw: bool) -> Iterator[None]:
+    with locked(folder):
+        check_output_folder(folder)
+        record = Record(folder, "predict")
+        earlier = [folder / name for name in record.entries() if name.startswith(f"{DRAWINGS}/")]
+        if inputs := {file.path.resolve() for file in files} & {path.resolve() for path in earlier}:
+            raise UserError(
+                f"{inputs.pop()} is an input, and a drawing would replace it. Choose another --output."
+            )
+        record.claim([DETECTIONS, *([DRAWINGS, *(str(file.drawing) for file in files)] if draw else [])])
+        for path in earlier:  # of a prediction that was interrupted
+            path.unlink(missing_ok=True)
+        yield
+
+
+def _header_of(file: ImageFile) -> Header | None:
+    try:
+        return probe_image(str(file.path), whole=False)
+    except UserError:  # it is named when its turn comes
+        return None

@@ -1,9 +1,11 @@
 """A trained model, ready for new images."""
 
 import itertools
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,12 +21,16 @@ from giou_rcnn.checkpoint.weights import make_model
 from giou_rcnn.config.checks import check_settings
 from giou_rcnn.config.overrides import apply_settings, flatten, parse_overrides
 from giou_rcnn.data.images import ImageSource, read_image
+from giou_rcnn.data.masks import Patch
+from giou_rcnn.data.pixel_range import PixelRange
 from giou_rcnn.drawing import draw_boxes
 from giou_rcnn.errors import UserError
 from giou_rcnn.families import family_of
 from giou_rcnn.loading.batches import EVALUATION_BATCH
 from giou_rcnn.loading.mapper import Mapper, Sample
+from giou_rcnn.modeling.rcnn.box_masks import BoxMasks
 from giou_rcnn.plugin.registration import register
+from giou_rcnn.predict.sources import find_images
 from giou_rcnn.speed.precision import in_inference_precision, inference_dtype
 from giou_rcnn.threads import map_ahead
 
@@ -38,11 +44,27 @@ class Prediction:
     scores: NDArray[np.float32]
     classes: NDArray[np.int64]
     labels: list[str]
-    masks: NDArray[np.bool_] | None  # (N, height, width)
+    small_masks: BoxMasks | None
+
+    def patches(self) -> Iterator[Patch]:
+        """Each mask, cut to about its box. One at a time, they take far less memory than `masks`."""
+        return itertools.starmap(Patch, self.small_masks or ())
+
+    @cached_property
+    def masks(self) -> NDArray[np.bool_] | None:
+        """(N, height, width)."""
+        if self.small_masks is None:
+            return None
+        masks = np.zeros((len(self.boxes), *self.image.shape[:2]), bool)
+        for mask, (left, top, pixels) in zip(masks, self.patches(), strict=True):
+            mask[top : top + pixels.shape[0], left : left + pixels.shape[1]] = pixels
+        return masks
 
     def draw(self) -> Image.Image:
         captions = [f"{label} {score:.0%}" for label, score in zip(self.labels, self.scores, strict=True)]
-        return draw_boxes(self.image, self.boxes, captions, self.classes, self.masks)
+        masks = None if self.small_masks is None else self.patches()
+        names = dict(zip(self.classes.tolist(), self.labels, strict=True))
+        return draw_boxes(self.image, self.boxes, captions, self.classes, masks, names)
 
 
 class _Input(NamedTuple):
@@ -54,8 +76,6 @@ class Predictor:
     """`Predictor("output")("photo.jpg").draw().save("out.png")`. The checkpoint brings config and classes."""
 
     def __init__(self, run: str | Path, min_score: float = 0.5, overrides: Sequence[Any] = ()) -> None:
-        if not 0 <= min_score <= 1:
-            raise UserError(f"The minimum score must be from 0 to 1, not {min_score}")
         register()
         checkpoint = read_trained(run)
         if checkpoint.config is None:
@@ -70,12 +90,26 @@ class Predictor:
         check_settings(self.cfg, named)
         self.cfg.MODEL.WEIGHTS = checkpoint.source
         self.cfg.freeze()
-        self.min_score: float = flatten(self.cfg)[family_of(self.cfg).min_score]
+        self.pixel_range: PixelRange | None = tuple(self.cfg.GIOU.PIXEL_RANGE) or None
         self.class_names: list[str] = self.cfg.GIOU.CLASS_NAMES
         self.model: Any = make_model(self.cfg, checkpoint).eval()
+        self.min_score = flatten(self.cfg)[family_of(self.cfg).min_score]
         if self.cfg.GIOU.ACCELERATE:
             speed.fold_for_good(self.model, inference_dtype(self.cfg))
         self._mapper = Mapper.for_testing(self.cfg)
+
+    @property
+    def min_score(self) -> float:
+        return self._min_score
+
+    @min_score.setter
+    def min_score(self, value: float) -> None:
+        if not 0 <= value <= 1:
+            raise UserError(f"The minimum score must be from 0 to 1, not {value}")
+        self._min_score = value
+        for module in self.model.modules():
+            if hasattr(module, "test_score_thresh"):
+                module.test_score_thresh = value
 
     def __str__(self) -> str:
         return f"{self.checkpoint} (after {self.steps:,} steps), on {self.cfg.MODEL.DEVICE}"
@@ -86,14 +120,19 @@ class Predictor:
         return self._prediction(pixels, *self._detect([sample]))
 
     def many(
-        self, images: Iterable[ImageSource], batch_size: int = EVALUATION_BATCH
+        self, images: Iterable[ImageSource] | str | Path, batch_size: int = EVALUATION_BATCH
     ) -> Iterator[Prediction | UserError]:
         """Each image's prediction, or the error that says why it cannot be read, in order.
 
-        Threads read ahead while the model runs. At most four batches of images are in memory.
+        One path stands for the images in that folder. Threads read ahead while the model runs, and
+        at most four batches of images are in memory.
         """
         if batch_size < 1:
             raise UserError(f"The batch size must be 1 or more, not {batch_size}")
+        if isinstance(images, str | os.PathLike):
+            images = [file.path for file in find_images([Path(images)]).images]
+        elif isinstance(images, bytes | Image.Image) or (isinstance(images, np.ndarray) and images.ndim < 4):
+            raise UserError("`many` takes several images. For one, call the predictor itself.")
         # Kernels follow the batch's size, and in bf16 the rounding shows. A CPU gains little by batches.
         singly = self.model.device.type == "cpu" and inference_dtype(self.cfg) != torch.float32
         return self._in_batches(images, 1 if singly else batch_size)
@@ -110,12 +149,12 @@ class Predictor:
                 yield self._prediction(item.pixels, found[place]) if isinstance(item, _Input) else item
 
     def _read(self, image: ImageSource) -> _Input:
-        pixels = read_image(image)
+        pixels = read_image(image, self.pixel_range)
         height, width = pixels.shape[:2]
         if self.cfg.INPUT.MIN_SIZE_TEST and max(height, width) >= (
             2 * self.cfg.INPUT.MAX_SIZE_TEST * min(height, width)
         ):
-            name = "image" if isinstance(image, np.ndarray | Image.Image) else image
+            name = "image" if isinstance(image, np.ndarray | Image.Image | bytes) else image
             raise UserError(f"{name}: is {width}x{height}, so thin that resizing leaves no pixels.")
         return _Input(pixels, self._mapper.from_pixels(pixels)[0])
 
@@ -138,7 +177,7 @@ class Predictor:
             scores=found.scores.float().numpy(),
             classes=found.pred_classes.numpy(),
             labels=[self.class_names[index] for index in found.pred_classes.tolist()],
-            masks=found.pred_masks.bool().numpy() if found.has("pred_masks") else None,
+            small_masks=found.get_fields().get("pred_masks"),
         )
 
 

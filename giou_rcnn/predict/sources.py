@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-from giou_rcnn.data.locate import IMAGE_SUFFIXES
+from giou_rcnn.data.identity import IMAGE_SUFFIXES, is_image_name
 from giou_rcnn.errors import UserError
+from giou_rcnn.outputs import RECORD, Record
 
 DETECTIONS = "detections.json"
 DRAWINGS = "drawn"
@@ -18,13 +19,23 @@ class ImageFile(NamedTuple):
     drawing: Path  # relative to the output folder
 
 
-def find_images(sources: Sequence[Path]) -> list[ImageFile]:
+class Sources(NamedTuple):
+    images: list[ImageFile]
+    others: list[Path]  # in the folders, and passed over
+
+
+def find_images(sources: Sequence[Path]) -> Sources:
     """The named files and the images under the named folders, each once and with a drawing of its own."""
     found: dict[Path, tuple[Path, Path]] = {}
+    others: list[Path] = []
     for source in sources:
         if not source.exists():
             raise UserError(f"There is no file or folder {source}")
-        paths = list(_images_under(source)) if source.is_dir() else [source]
+        paths = [source]
+        if source.is_dir():
+            within = list(_files_under(source))
+            paths = [path for path in within if is_image_name(path.name) and not path.is_dir()]
+            others += sorted(set(within) - set(paths))
         if not paths:
             raise UserError(f"There are no images in {source} (looked for {', '.join(IMAGE_SUFFIXES)})")
         for path in paths:
@@ -41,18 +52,20 @@ def find_images(sources: Sequence[Path]) -> list[ImageFile]:
             stem = f"{wanted}_{claims[wanted.casefold()]}"
         claims[stem.casefold()] = 1
         images.append(ImageFile(path, Path(f"{stem}.jpg")))
-    return images
+    return Sources(images, others)
 
 
-def _images_under(folder: Path) -> Iterator[Path]:
-    """Leaves out what is hidden, and the drawings of earlier predictions."""
+def _files_under(folder: Path) -> Iterator[Path]:
+    """With the links to folders, which are not followed. Without what is hidden, or our own output."""
     for parent, folders, files in os.walk(folder, onerror=_refuse_folder):
-        folders[:] = sorted(
-            name for name in folders if name[0] != "." and not (name == DRAWINGS and DETECTIONS in files)
+        ours = set(Record(Path(parent), "predict").entries())
+        if DETECTIONS in files and RECORD not in files:  # release 4cb9b70 kept no record
+            ours = {DRAWINGS}
+        folders[:] = sorted(name for name in folders if name[0] != "." and name not in ours)
+        links = [name for name in folders if Path(parent, name).is_symlink()]
+        yield from (
+            Path(parent, name) for name in sorted(files) + links if name[0] != "." and name not in ours
         )
-        for name in sorted(files):
-            if name[0] != "." and Path(name).suffix[1:].lower() in IMAGE_SUFFIXES:
-                yield Path(parent, name)
 
 
 def _refuse_folder(error: OSError) -> NoReturn:

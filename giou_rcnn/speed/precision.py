@@ -1,6 +1,7 @@
 """Choose the precision of the network's arithmetic. Box geometry stays in fp32 whatever is chosen."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -69,5 +70,12 @@ def in_precision(cfg: CfgNode) -> AbstractContextManager[Any]:
     return autocast(cfg.MODEL.DEVICE, compute_dtype(cfg))
 
 
-def in_inference_precision(cfg: CfgNode) -> AbstractContextManager[Any]:
-    return autocast(cfg.MODEL.DEVICE, inference_dtype(cfg))
+@contextmanager
+def in_inference_precision(cfg: CfgNode) -> Iterator[None]:
+    """Without TF32, to which cuDNN would round fp32 convolutions."""
+    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    try:
+        with autocast(cfg.MODEL.DEVICE, inference_dtype(cfg)):
+            yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = before

@@ -16,6 +16,7 @@ from giou_rcnn.study.arms import ARM_KEYS, Arm
 
 FORMAT_VERSION = 1
 STUDY_FILE = "study.json"
+REPORT_FILE = "report.html"
 
 _MICRO_BATCHES = "GIOU.ACCUMULATION_STEPS"
 
@@ -29,7 +30,7 @@ class Plan(msgspec.Struct, frozen=True):
     seeds: int
     gpus_per_run: int
     settings: dict[str, Any]  # what every run shares
-    digests: dict[str, str]  # of the labels of "train" and of each in `scored_on`
+    digests: dict[str, str]  # of the labels and the images of "train", and of each in `scored_on`
     images: str = ""  # their folder, if not a usual one
     former_defaults: dict[str, str] = {}  # overrides that undo a later release's changes
 
@@ -61,7 +62,9 @@ def changed_settings(before: Mapping[str, Any], after: Mapping[str, Any]) -> lis
 
 def check_same_study(earlier: Plan, plan: Plan, output: Path) -> None:
     changes = changed_settings(earlier.settings, plan.settings) + [
-        f"other {role} labels" for role, digest in earlier.digests.items() if plan.digests.get(role) != digest
+        f"other {role.removesuffix(' images')} {'images' if role.endswith(' images') else 'labels'}"
+        for role, digest in earlier.digests.items()
+        if plan.digests.get(role) != digest
     ]
     if _MICRO_BATCHES in plan.settings and plan.gpus_per_run != earlier.gpus_per_run:
         changes.append(f"--num-gpus {earlier.gpus_per_run} -> {plan.gpus_per_run}")

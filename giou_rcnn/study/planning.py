@@ -1,5 +1,6 @@
 """Check a study's config and data before any run starts, and draw up its plan."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,9 +12,10 @@ from msgspec.structs import replace
 from giou_rcnn.checkpoint.run_folder import RunFolder
 from giou_rcnn.config.files import read_config
 from giou_rcnn.config.overrides import flatten
-from giou_rcnn.config.shipped import CONFIGS, find_config
+from giou_rcnn.config.shipped import find_config, is_shipped
 from giou_rcnn.data import Dataset
-from giou_rcnn.data.leaks import shared_images
+from giou_rcnn.data.leaks import check_held_out
+from giou_rcnn.data.pixel_range import UNMEASURED
 from giou_rcnn.engine.request import PATH_SETTINGS, JobRequest
 from giou_rcnn.engine.resolving import resolve
 from giou_rcnn.errors import UserError
@@ -24,7 +26,15 @@ from giou_rcnn.study.arms import ARM_KEYS, choose_arms, papers_losses
 from giou_rcnn.study.plan import Plan, check_same_study, read_plan, shared_settings
 from giou_rcnn.study.runs import Run, runs_of
 
+logger = logging.getLogger(__name__)
+
 DEFAULT_SEEDS = 3
+_CHOSEN_BY_RELEASE = (
+    "INPUT.MASK_FORMAT",
+    "GIOU.PIXEL_RANGE",
+    "SOLVER.STEPS",
+    "DATALOADER.FILTER_EMPTY_ANNOTATIONS",
+)
 _SET_BY = {"SEED": "--seeds", "OUTPUT_DIR": "--output"} | dict.fromkeys(ARM_KEYS, "--losses")
 
 
@@ -70,19 +80,26 @@ def prepare_study(request: Request, *, trains_here: bool) -> Study:
 
     # A cluster's login node has no GPU, yet must print commands and build the report.
     elsewhere = {} if trains_here else {"MODEL.DEVICE": "cpu"}
-    jobs = [JobRequest(config_file, overrides | arm.overrides | elsewhere) for arm in arms]
+    checked_before = {"GIOU.ALLOW_LEAKS": True} if earlier else {}
+    jobs = [JobRequest(config_file, overrides | arm.overrides | elsewhere | checked_before) for arm in arms]
     stated, *_ = [job.stated_config() for job in jobs]  # every arm's settings are checked
     jobs[0].device(request.gpus_per_run or (gpus_per_run if gpus_per_run > 1 else None))
     if not stated.DATASETS.TRAIN or len(stated.DATASETS.TEST) != 1:
         raise UserError("A study needs labels to train on and one set to score on: pass --train and --val")
-    cfg, data = resolve(jobs[0], gpus_per_run)
+    cfg, data = resolve(
+        jobs[0], gpus_per_run, classes=earlier.settings["GIOU.CLASS_NAMES"] if earlier else ()
+    )
     kept = _former_defaults(earlier, config_file, overrides, cfg) if earlier else {}
 
     scored_on, datasets = {"val": cfg.DATASETS.TEST[0]}, {"val": data.test[cfg.DATASETS.TEST[0]]}
     if test := request.test or (earlier and earlier.scored_on.get("test")):
         scored_on["test"] = test if is_registered(test) else str(Path(test).absolute())
         datasets["test"] = load_dataset(test, cfg.GIOU.VAL_IMAGES).with_classes(data.class_names)
-    _check_scorable(datasets, data.train)
+        if not (earlier and "test" in earlier.digests) and not overrides.get("GIOU.ALLOW_LEAKS"):
+            for role, others in {"--train": data.train, "--val": [datasets["val"]]}.items():
+                for line in check_held_out(datasets["test"], others, role):
+                    logger.warning("%s", line)
+    _check_scorable(datasets)
 
     absolute = {key: flatten(cfg)[key] for key in PATH_SETTINGS}
     plan = Plan(
@@ -100,7 +117,7 @@ def prepare_study(request: Request, *, trains_here: bool) -> Study:
         seeds=max(request.seeds or 0, earlier.seeds if earlier else 0) or DEFAULT_SEEDS,
         gpus_per_run=gpus_per_run,
         settings=shared_settings(cfg) | kept,
-        digests={"train": _digest(data.train)} | {role: _digest([d]) for role, d in datasets.items()},
+        digests=_digests({"train": data.train} | {role: [d] for role, d in datasets.items()}),
     )
     if earlier:
         check_same_study(earlier, plan, output)
@@ -113,12 +130,14 @@ def _former_defaults(
     """The study's settings that a later release has changed. Its remaining runs must be like its first."""
     path, today = find_config(config_file).resolve(), shared_settings(cfg)
     same_file = path == Path(earlier.config_file).resolve() or config_file == earlier.config_file
-    shipped = same_file and path.is_relative_to(CONFIGS.resolve())
+    shipped = same_file and is_shipped(path)
     return {
         key: value
-        for key, value in earlier.settings.items()
+        for key, value in (
+            {"GIOU.PIXEL_RANGE": list(UNMEASURED)} | earlier.settings
+        ).items()  # as 4cb9b70 read pixels
         if today.get(key, value) != value
-        and (shipped or key == "INPUT.MASK_FORMAT")
+        and (shipped or key in _CHOSEN_BY_RELEASE)
         and key not in overrides | earlier.overrides
     }
 
@@ -132,7 +151,8 @@ def _still_binding(plan: Plan, request: Request, output: Path) -> Plan | None:
         plan = replace(plan, seeds=max((run.seed + 1 for run in started), default=0))
     if request.test and not any(run.detections("test") for run in started):
         plan = replace(
-            plan, digests={role: digest for role, digest in plan.digests.items() if role != "test"}
+            plan,
+            digests={role: digest for role, digest in plan.digests.items() if not role.startswith("test")},
         )
     return plan
 
@@ -147,7 +167,7 @@ def reopen_study(output: Path) -> Study:
         role: load_dataset(name, images).with_classes(classes) for role, name in plan.scored_on.items()
     }
     for role, dataset in datasets.items():
-        if _digest([dataset]) != plan.digests[role]:
+        if any(plan.digests.get(name, now) != now for name, now in _digests({role: [dataset]}).items()):
             raise UserError(f"The labels in {dataset.source} have changed since the study in {output} began")
     return _checked(Study(output, plan, datasets, "cpu"))
 
@@ -173,19 +193,15 @@ def _check_request(request: Request, earlier: Plan | None) -> None:
         )
 
 
-def _check_scorable(datasets: dict[str, Dataset], train: list[Dataset]) -> None:
-    earlier = {"train": train}
+def _check_scorable(datasets: dict[str, Dataset]) -> None:
     for role, dataset in datasets.items():
         if len(set(dataset.image_index[~(dataset.crowd | dataset.difficult)].tolist())) < 2:
             raise UserError(f"--{role} {dataset.source} needs at least two images with labelled objects")
-        for other_role, others in earlier.items():
-            if shared := shared_images(dataset, others):
-                raise UserError(
-                    f"--{role} has the images of --{other_role} ({len(shared)} of them, such as "
-                    f"{shared[0].file}), so it would flatter the scores: name other images"
-                )
-        earlier[role] = [dataset]
 
 
-def _digest(datasets: list[Dataset]) -> str:
-    return JobData(list(datasets[0].class_names), datasets, {}).digest
+def _digests(by_role: dict[str, list[Dataset]]) -> dict[str, str]:
+    digests: dict[str, str] = {}
+    for role, datasets in by_role.items():
+        data = JobData(list(datasets[0].class_names), datasets, {})
+        digests |= {role: data.digest, f"{role} images": data.images_digest}
+    return digests

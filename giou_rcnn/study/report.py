@@ -16,7 +16,7 @@ from giou_rcnn.files import atomic_write
 from giou_rcnn.study import charts
 from giou_rcnn.study.examples import choose_examples
 from giou_rcnn.study.findings import Findings
-from giou_rcnn.study.plan import Plan
+from giou_rcnn.study.plan import REPORT_FILE, Plan
 from giou_rcnn.study.planning import Study
 from giou_rcnn.study.runs import Run
 from giou_rcnn.study.scores import HEADLINE, RESAMPLES, Scores
@@ -50,7 +50,7 @@ def write_report(study: Study, findings: Findings) -> Path:
         command=_command(plan),
         details=_details(study, findings, colours) if findings.scores else None,
     )
-    path = study.output / "report.html"
+    path = study.output / REPORT_FILE
     with atomic_write(path) as stream:
         stream.write(page.encode(errors="replace"))  # a file's name need not be Unicode
     return path

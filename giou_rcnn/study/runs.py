@@ -15,6 +15,9 @@ from giou_rcnn.study.plan import Plan, changed_settings, learning_settings
 
 RunState = Literal["finished", "diverged", "unfinished"]
 
+# The study has looked for leaks once, and needs no checkpoint but each run's last.
+_FOR_EVERY_RUN: dict[str, Any] = {"GIOU.ALLOW_LEAKS": True, "GIOU.KEEP_CHECKPOINTS": 0}
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -77,7 +80,7 @@ class Run:
         if (cfg := self.folder.read_config()) is None:
             return
         # A run takes these from its initial weights, whose name is compared.
-        from_weights = {*pretrained.NEEDED_SETTINGS, "GIOU.CLASS_NAMES"}
+        from_weights = {*pretrained.NEEDED_SETTINGS, "GIOU.CLASS_NAMES", "GIOU.PIXEL_RANGE"}
         expected = {key: value for key, value in self.plan.settings.items() if key not in from_weights}
         if changes := changed_settings(expected | self._own_settings(), learning_settings(cfg)):
             raise UserError(
@@ -92,7 +95,11 @@ class Run:
         plan = self.plan
         flags = ["--resume", "--config-file", plan.config_file, "--val", plan.scored_on["val"]]
         settings = (
-            plan.former_defaults | plan.overrides | self._own_settings() | {"OUTPUT_DIR": self.folder.path}
+            _FOR_EVERY_RUN
+            | plan.former_defaults
+            | plan.overrides
+            | self._own_settings()
+            | {"OUTPUT_DIR": self.folder.path}
         )
         if len(plan.train) == 1:
             return self._command([*flags, "--train", plan.train[0]], settings)
@@ -101,7 +108,11 @@ class Run:
     def _test_command(self) -> list[str]:
         # The rest of the config travels with the weights.
         place = {k: v for k, v in self.plan.overrides.items() if k in ("MODEL.DEVICE", "GIOU.VAL_IMAGES")}
-        settings = place | {"MODEL.WEIGHTS": self.folder.path, "OUTPUT_DIR": self.folder.path / "test"}
+        settings = (
+            _FOR_EVERY_RUN
+            | place
+            | {"MODEL.WEIGHTS": self.folder.path, "OUTPUT_DIR": self.folder.path / "test"}
+        )
         return self._command(["--eval-only", "--val", self.plan.scored_on["test"]], settings)
 
     def _command(self, flags: list[str], settings: dict[str, Any]) -> list[str]:

@@ -1,5 +1,6 @@
 """Score every run on one data set, under the same resamples of its images, and compare the arms."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from giou_rcnn.metrics.protocols import THRESHOLD_PERCENTS, choose_protocol
 from giou_rcnn.study.intervals import Interval, compare_arms
 
 RESAMPLES = 500  # only their variance is used, which needs fewer than percentiles do
+FEWEST_IMAGES = 5  # for the interval of one class or size
 HEADLINE = "bbox/AP"  # the one measure that verdicts rest on
 
 
@@ -57,7 +59,7 @@ def score_runs(dataset: Dataset, files: Mapping[str, Mapping[int, Path]], *, wit
                 if objects.any():
                     samples.setdefault(name, {}).setdefault(arm, {})[seed] = values
                     object_images[name] = record.object_images[objects]
-    measures = {name: _summarize(arms, object_images[name]) for name, arms in samples.items()}
+    measures = {name: _summarize(name, arms, object_images[name]) for name, arms in samples.items()}
     return Scores(choose_protocol(dataset).title, len(dataset.image_ids), measures)
 
 
@@ -81,10 +83,18 @@ def _measure(
         yield f"size/{size}", in_size.mean(axis=1), counted[size]
 
 
-def _summarize(arms: dict[str, dict[int, NDArray[np.float64]]], object_images: NDArray[np.int64]) -> Measure:
+def _summarize(
+    name: str, arms: dict[str, dict[int, NDArray[np.float64]]], object_images: NDArray[np.int64]
+) -> Measure:
     by_seed = {arm: {seed: float(values[0]) for seed, values in arms[arm].items()} for arm in arms}
     differences: dict[str, dict[str, Interval]] = {}
-    for (arm, other), interval in compare_arms(arms, len(np.unique(object_images))).items():
+    images = len(np.unique(object_images))
+    for (arm, other), interval in compare_arms(arms, images).items():
+        # So few objects can only score a few values, and the runs then agree by chance.
+        if name.startswith(("class/", "size/")) and (
+            images < FEWEST_IMAGES or interval.low == interval.high != 0
+        ):
+            interval = replace(interval, low=math.nan, high=math.nan)
         differences.setdefault(arm, {})[other] = interval
     means = {arm: float(np.mean(list(scores.values()))) for arm, scores in by_seed.items()}
     return Measure(len(object_images), by_seed, means, differences)

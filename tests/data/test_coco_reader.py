@@ -82,9 +82,7 @@ def test_a_byte_order_mark_and_a_folder_that_holds_the_file(coco, save, tmp_path
     assert_clean(read_dataset(tmp_path), tmp_path)
 
 
-@pytest.mark.parametrize(
-    "box", [[10, 20, 0, 30], [10, 20, -5, 30], [float("nan"), 20, 5, 5], [80, 20, 5, 5], [], None]
-)
+@pytest.mark.parametrize("box", [[float("nan"), 20, 5, 5], [], None])
 def test_an_unusable_box_is_dropped_counted_and_named(coco, save, box):
     coco["annotations"][0]["bbox"] = box
     dataset = read_dataset(save(coco))

@@ -1,7 +1,7 @@
-import dataclasses
 import re
 import subprocess
 import sys
+import types
 
 import numpy as np
 import onnx
@@ -114,7 +114,7 @@ def imitation(live, spoil):
     def run(image, min_score):
         with keeping_scores_above(live.model, min_score):
             found = live(image)
-        found = dataclasses.replace(found, **spoil(found))
+        found = types.SimpleNamespace(**rows(found, slice(None)) | spoil(found))
         return [found.boxes, found.scores, found.classes, found.masks]
 
     return run

@@ -12,8 +12,10 @@ from giou_rcnn import Predictor
 from giou_rcnn.cli import main
 from giou_rcnn.data import read_dataset
 from giou_rcnn.data.detections import read_detections
+from giou_rcnn.data.masks import Patch, encode_mask
 from giou_rcnn.errors import UserError
 from giou_rcnn.export.check import probe_image
+from giou_rcnn.outputs import locked
 
 
 def predict(run, *images, output, flags=()):
@@ -110,7 +112,7 @@ def test_a_trained_run_predicts_what_its_evaluation_saved(train, shapes, tmp_pat
     assert train(**{"GIOU.PRECISION": "fp32"}) == 0
     flags = ["--min-score", 0.05, "--no-draw"]
     assert predict(train.output, shapes / "val", output=tmp_path / "out", flags=flags) == 0
-    assert [path.name for path in (tmp_path / "out").iterdir()] == ["detections.json"]
+    assert [path.name for path in (tmp_path / "out").glob("[!.]*")] == ["detections.json"]
     dataset = read_dataset(shapes / "val.json")
     ours, saved = (read_detections(f / "detections.json", dataset) for f in (tmp_path / "out", train.output))
     assert len(ours)
@@ -192,3 +194,88 @@ def test_weights_without_a_config_are_refused(backbone):
 def test_help_starts_without_torch(command):
     code = "import sys; sys.modules['torch'] = None; from giou_rcnn.cli import main; main()"
     assert b"RUN" in subprocess.check_output([sys.executable, "-c", code, command, "--help"])
+
+
+def test_an_interrupted_prediction_can_be_repeated(faster_run, shapes, tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patched:
+        patched.setattr("giou_rcnn.predict.outputs._other_sections", interrupt)
+        assert predict(faster_run, shapes / "val", output=tmp_path) == 130
+    mine = save(tmp_path / "drawn/mine.jpg")
+    assert predict(faster_run, shapes / "val/0002.png", output=tmp_path) == 0
+    assert sorted((tmp_path / "drawn").iterdir()) == [tmp_path / "drawn/0002.jpg", mine]
+
+
+def test_a_second_prediction_into_a_busy_folder_is_refused(faster_run, shapes, tmp_path):
+    command = [sys.executable, "-m", "giou_rcnn", "predict", faster_run, shapes / "val", "--output", tmp_path]
+    with locked(tmp_path):
+        result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, "Another job" in result.stderr) == (1, True)
+
+
+def test_whatever_is_passed_over_is_named(faster_run, tmp_path, capsys):
+    photos = tmp_path / "photos"
+    for name in "a.HEIC", "b.jfif", "c.jpe":
+        save(photos / name)
+    Image.open(photos / "c.jpe").save(
+        photos / "d.gif", save_all=True, append_images=[Image.new("RGB", (70, 50))]
+    )
+    (photos / "e.mp4").touch()
+    assert predict(faster_run, photos, output=tmp_path / "out") == 0
+    assert "e.mp4 (not an image)" in capsys.readouterr().err
+    result = written(tmp_path / "out")
+    assert (len(result["images"]), [each["file_name"][-5:] for each in result["skipped"]]) == (
+        4,
+        ["e.mp4", "d.gif"],
+    )
+
+
+def test_an_8_bit_model_takes_the_range_of_deep_images_from_their_folder(faster_run, tmp_path):
+    for depth, white in ("8", 255), ("10", 1023):
+        (tmp_path / depth).mkdir()
+        for name, most in ("bright.png", 255), ("dark.png", 60):
+            grey = (probe_image(50, 70)[..., 0] / 255 * most).round()
+            values = (grey * white / 255).round().astype(np.uint8 if white == 255 else np.uint16)
+            Image.fromarray(values).save(tmp_path / depth / name)
+        assert (
+            predict(faster_run, tmp_path / depth, output=tmp_path / f"out{depth}", flags=["--min-score", 0.3])
+            == 0
+        )
+    assert written(tmp_path / "out10")["annotations"] == written(tmp_path / "out8")["annotations"] != []
+
+
+def test_a_changed_minimum_score_applies(faster_run):
+    predictor, image = Predictor(faster_run, 0), probe_image(50, 70)
+    scores = predictor(image).scores
+    predictor.min_score = float(scores[2:4].mean())
+    np.testing.assert_array_equal(predictor(image).scores, scores[:3])
+
+
+def test_other_kinds_of_input_work_or_are_refused_plainly(predictor, tmp_path):
+    import torch
+
+    path = save(tmp_path / "a.png")
+    for found in predictor(path.read_bytes()), *predictor.many(str(tmp_path)):
+        np.testing.assert_array_equal(found.boxes, predictor(path).boxes)
+    for wrong in [path], torch.zeros(3, 50, 70):
+        with pytest.raises(UserError, match="An image is a path"):
+            predictor(wrong)
+
+
+@pytest.mark.parametrize("corner", [(0, 0), (2, 0), (3, 4)])
+def test_a_patch_is_encoded_as_its_whole_mask(corner):
+    (left, top), whole = corner, np.zeros((9, 8), bool)
+    for pixels in np.random.default_rng(0).random((20, 9 - top, 5)) < np.linspace(0, 1, 20)[:, None, None]:
+        whole[top:, left : left + 5] = pixels
+        assert Patch(left, top, pixels).encoded(9, 8) == encode_mask(whole)
+
+
+def test_predicting_makes_no_mask_of_the_images_size(mask_run, tmp_path, monkeypatch):
+    monkeypatch.setattr("giou_rcnn.predict.predictor.Prediction.masks", None)
+    monkeypatch.setattr("detectron2.structures.ROIMasks.to_bitmasks", None)
+    assert (
+        predict(mask_run, save(tmp_path / "a.png"), output=tmp_path / "out", flags=["--min-score", 0.3]) == 0
+    )
+    assert written(tmp_path / "out")["annotations"][0]["segmentation"]["size"] == [50, 70]

@@ -94,3 +94,24 @@ def test_a_folder_from_before_the_status_file_keeps_its_divergence(train):
     message = read_status(folder).message
     folder.status.unlink()
     assert read_status(folder) == Status("diverged", message.splitlines()[0])
+
+
+def test_a_fault_before_the_first_step_reaches_the_log(train, monkeypatch):
+    monkeypatch.setattr("giou_rcnn.engine.job.make_model", None)
+    with pytest.raises(TypeError):
+        train()
+    assert "Traceback" in (train.output / "log.txt").read_text()
+
+
+@pytest.mark.parametrize("setting", [{"SOLVER.STEPS": ("1", "2")}, {"MODEL.RPN.BATCH_SIZE_PER_IMAGE": -1}])
+def test_a_bad_setting_is_not_taken_for_a_fault(train, capsys, setting):
+    assert train(**setting) == 1
+    assert next(iter(setting)) in capsys.readouterr().err
+
+
+def test_a_second_machine_needs_no_shared_folder(train, tmp_path):
+    flags = "--num-machines", 2, "--dist-url", f"file://{tmp_path}/store", "--machine-rank"
+    machines = [train.start(*flags, rank, output=tmp_path / f"disk{rank}") for rank in range(2)]
+    printed = [machine.communicate()[0] for machine in machines]
+    assert [machine.returncode for machine in machines] == [0, 0], printed
+    assert not (tmp_path / "disk1").exists()

@@ -149,7 +149,7 @@ def test_fine_tuning_matches_classes_by_name(train, tmp_path, capsys):
     other = edited(
         train.shapes / "train.json", tmp_path / "other.json", lambda c: c["categories"][0].update(name="ring")
     )
-    assert train(train=other, val=other, output=tmp_path / "other", **still) == 0
+    assert train("--allow-leaks", train=other, val=other, output=tmp_path / "other", **still) == 0
     afresh = "Starting afresh: roi_heads.box_predictor.cls_score, roi_heads.box_predictor.bbox_pred\n"
     assert afresh in capsys.readouterr().out
 
@@ -208,7 +208,7 @@ def test_a_data_set_registered_in_python_trains(train):
         "own", lambda: load_coco_json(str(train.shapes / "val.json"), str(train.shapes), "own")
     )
     try:
-        assert train(train="own", val="own") == 0
+        assert train("--allow-leaks", train="own", val="own") == 0
     finally:
         DatasetCatalog.remove("own")
         MetadataCatalog.remove("own")
@@ -261,7 +261,7 @@ def test_val_labels_are_never_paired_with_training_pictures(train, tmp_path, cap
     assert train(*images, "--val-images", train.shapes / "val", val=tmp_path / "val.json") == 0
 
     other = ["--val", str(train.shapes / "train.json")]
-    assert main(["train", "--eval-only", *other, "OUTPUT_DIR", str(train.output)]) == 0
+    assert main(["train", "--eval-only", "--allow-leaks", *other, "OUTPUT_DIR", str(train.output)]) == 0
     assert f"images from {train.shapes / 'train'}\n" in capsys.readouterr().out.split("Saved in")[1]
     assert train(val=train.shapes / "train.json", output=tmp_path / "flattered") == 0
     assert "trained on too" in capsys.readouterr().out

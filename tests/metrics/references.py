@@ -65,7 +65,7 @@ def voc_ap(objects, results, threshold, giou, eleven_points):
             iou, penalty = iou_and_penalty(box, other)
             if other_image == image and iou - giou * penalty > best:
                 best, closest = iou - giou * penalty, index
-        if best <= threshold:
+        if best < threshold:
             outcomes.append(False)
         elif not objects[closest][2]:
             outcomes.append(closest not in taken)

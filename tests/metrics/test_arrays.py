@@ -46,13 +46,6 @@ def test_difficult_objects_are_neither_wanted_nor_held_against(protocol):
     assert evaluate_arrays(truth, found([hard, hard, BOX]), protocol=protocol)["bbox"]["AP"] == 100
 
 
-@pytest.mark.parametrize(("protocol", "ap50"), [("coco", 100), ("voc", 0)])
-def test_an_overlap_of_exactly_one_half(protocol, ap50):
-    assert (
-        evaluate_arrays(objects([BOX]), found([[10, 10, 50, 30]]), protocol=protocol)["bbox"]["AP50"] == ap50
-    )
-
-
 @pytest.mark.parametrize("protocol", ["coco", "voc07", "voc"])
 def test_a_class_without_objects_is_left_out_of_the_mean(protocol):
     results = evaluate_arrays(objects([BOX]), found([BOX, BOX], labels=[1, 0]), ["cat", "dog"], protocol)
@@ -77,7 +70,7 @@ def test_crowded_images_can_reach_100_and_the_table_says_why():
     assert "raised from COCO's 100 to 300" in format_results(results)
     capped = evaluate_arrays(truth, predictions, limit=100)
     assert capped["bbox"]["AP"] == pytest.approx(100 * 67 / 101)
-    assert "limit" not in format_results(capped)
+    assert "Left out: detections over the limit (50)" in format_results(capped)
 
 
 def test_a_pile_of_equal_boxes_is_matched_one_to_one():
@@ -112,3 +105,10 @@ from giou_rcnn.jit import compiled
 assert compiled(lambda a: a + 1)(1) == 2 and "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("protocol", ["coco", "voc"])
+def test_an_overlap_of_exactly_one_half_matches_as_in_pycocotools_and_the_devkit(protocol):
+    assert (
+        evaluate_arrays(objects([BOX]), found([[10, 10, 50, 30]]), protocol=protocol)["bbox"]["AP50"] == 100
+    )

@@ -9,7 +9,8 @@ from metrics.references import SIDE, load, random_case, run_pycocotools, save
 
 from giou_rcnn.cli import main
 from giou_rcnn.data import read_dataset
-from giou_rcnn.data.detections import read_detections, write_comp4
+from giou_rcnn.data.comp4 import write_comp4
+from giou_rcnn.data.detections import read_detections
 from giou_rcnn.errors import UserError
 from giou_rcnn.metrics import format_results
 
@@ -195,3 +196,18 @@ def test_bad_comp4_is_refused(truth, tmp_path, name, line, message):
         (tmp_path / "comp4_det_test_class7.txt").touch()
     with pytest.raises(UserError, match=message):
         read_detections(tmp_path, read_dataset(truth, check_images=False))
+
+
+@pytest.mark.parametrize("command", ["evaluate", "compare"])
+def test_json_replaces_only_its_own_unchanged_output(run, truth, tmp_path, command):
+    found = [save(tmp_path, name, RESULTS) for name in ("a.json", "b.json")[: 1 + (command == "compare")]]
+    labels, scores, link = (
+        save(tmp_path, "train.json", TRUTH),
+        tmp_path / "scores.json",
+        tmp_path / "link.json",
+    )
+    link.symlink_to(scores)
+    assert [run(command, truth, *found, "--json", path)[0] for path in (labels, scores, link)] == [1, 0, 0]
+    assert link.is_symlink() and json.loads(labels.read_text()) == TRUTH
+    scores.write_text("notes")
+    assert (run(command, truth, *found, "--json", scores)[0], scores.read_text()) == (1, "notes")

@@ -86,6 +86,7 @@ def test_saved_voc_detections_score_the_same_though_the_model_has_more_classes(r
     assert 20 < results["bbox"]["AP"] < 90
     for saved in ("detections.json", "comp4"):
         again = evaluate(original, read_detections(tmp_path / saved, original))
+        again.pop("left_out", None)  # the detections of the class that these labels lack
         for table, numbers in again.items():
             assert numbers == pytest.approx({name: results[table][name] for name in numbers}, abs=1e-9)
 

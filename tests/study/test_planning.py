@@ -10,7 +10,6 @@ from giou_rcnn.config import shipped
 from giou_rcnn.data.synthetic import generate_shapes
 from giou_rcnn.errors import UserError
 from giou_rcnn.families import RCNN
-from giou_rcnn.study import planning
 from giou_rcnn.study.arms import choose_arms
 from giou_rcnn.study.runner import divide_machine
 
@@ -145,15 +144,14 @@ def test_what_no_run_has_acted_on_can_be_taken_back(study, capsys):
 
 def test_a_test_set_that_was_trained_on_is_refused(study, capsys):
     assert study(f"--print-commands --test {study.data / 'train.json'}") == 1
-    assert "--test has the images of --train" in capsys.readouterr().err
+    assert "train.json has the images of --train" in capsys.readouterr().err
 
 
 def test_a_study_keeps_its_settings_when_a_release_changes_its_shipped_config(
     study, tmp_path, monkeypatch, capsys
 ):
     configs = shutil.copytree(shipped.CONFIGS, tmp_path / "configs")
-    for module in shipped, planning:
-        monkeypatch.setattr(module, "CONFIGS", configs)
+    monkeypatch.setattr(shipped, "CONFIGS", configs)
     study.simulate({"l1": 0.1, "giou": 0.1}, seeds=2, leave_out=[("giou", 1)])
     quick = shipped.find_config(FASTER)
     quick.write_text(quick.read_text().replace("SOLVER:", "SOLVER:\n  MOMENTUM: 0.5"))

@@ -120,3 +120,12 @@ def test_a_mask_model_that_finds_nothing_scores_zero(study):
     assert study.again("--report-only") == 0
     assert study.saved["findings"]["scores"]["val"]["measures"]["segm/AP"]["mean"] == {"l1": 0, "giou": 0}
     assert "Mask IoU" in study.page and "learnt next to nothing" in study.page
+
+
+def test_a_class_in_few_images_gets_no_interval(study):
+    study.simulate({"l1": 0.3, "giou": 0.05})
+    assert study.again("--report-only") == 0
+    measures = study.saved["findings"]["scores"]["val"]["measures"]
+    rare = [each for name, each in measures.items() if name.startswith("class/") and each["objects"] < 5]
+    assert rare and all(each["differences"]["giou"]["l1"]["low"] is None for each in rare)
+    assert "too few images for an interval" in study.page

@@ -30,7 +30,7 @@ def overfitted(shapes, tmp_path_factory):
     }
     data = ["--train", str(shapes / "val.json"), "--val", str(shapes / "val.json")]
     settings = NARROW_YOLO | schedule | plain | {"OUTPUT_DIR": output}
-    assert main(["train", "--config-file", YOLO, *data, *words(settings)]) == 0
+    assert main(["train", "--allow-leaks", "--config-file", YOLO, *data, *words(settings)]) == 0
     return output
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from giou_rcnn.data import limits
 from giou_rcnn.data.columns import Id
 from giou_rcnn.data.dataset import Dataset
-from giou_rcnn.data.ids import IdIndex, as_number
+from giou_rcnn.data.ids import IdIndex, id_order
 from giou_rcnn.data.locate import files_in, subfolder, usual_folders
 from giou_rcnn.data.masks import NULL
 from giou_rcnn.data.messages import first_few
@@ -42,6 +42,7 @@ class Annotation(msgspec.Struct, gc=False):
     iscrowd: bool | float | None = None  # 0.0 where it passed through a table
     ignore: bool | float | None = None
     score: Any = None
+    attributes: Any = None  # CVAT keeps a box's rotation here
     segmentation: msgspec.Raw = msgspec.Raw(NULL)
 
 
@@ -68,7 +69,7 @@ def read(path: Path) -> RawLabels:
         raise WrongFormat(f'{path}: not COCO json, as it has no "{missing}" list.')
     annotations = file.annotations or []
     # By id, as in pycocotools, where the order of images settles tied scores.
-    images = sorted(file.images, key=lambda image: _id_order(image.id))
+    images = sorted(file.images, key=lambda image: id_order(image.id))
     categories = _classes(path, file.categories, {str(each) for each in {a.category_id for a in annotations}})
     # "instances_train2017" and "image_info_test-dev2017" name the folders train2017 and test2017.
     words = path.stem.replace("test-dev", "test").split("_")
@@ -125,9 +126,20 @@ def from_lists(
         crowd=np.array(column("iscrowd"), dtype=bool),
         difficult=np.array(column("ignore"), dtype=bool),
         labelled=bool(annotations),
+        difficult_is_ignore=True,
         problems=["every annotation has a score: these may be detections, not labels"] if scored else [],
     )
-    return RawLabels(dataset, name_object, image_folders, column("segmentation"), states_sizes=True)
+    rotations = np.array(list(map(_rotation, column("attributes")))) if any(column("attributes")) else None
+    return RawLabels(
+        dataset, name_object, image_folders, column("segmentation"), rotations=rotations, states_sizes=True
+    )
+
+
+def _rotation(attributes: Any) -> float:
+    try:
+        return float(attributes["rotation"])
+    except (TypeError, KeyError, ValueError):  # absent, or an attribute of the user's own
+        return 0.0
 
 
 def _decode(path: Path) -> _File:
@@ -167,7 +179,7 @@ def _classes(path: Path, categories: list[Category], used_ids: set[str]) -> list
         is_background = str(category.name).strip("_").lower() == "background"
         return is_parent or is_background or category.name in used_names
 
-    classes = sorted((c for c in by_id.values() if not is_placeholder(c)), key=lambda c: _id_order(c.id))
+    classes = sorted((c for c in by_id.values() if not is_placeholder(c)), key=lambda c: id_order(c.id))
     for name, times in Counter(str(category.name).strip() for category in classes).items():
         if not name:
             raise UserError(f"{path}: a category has an empty name, and classes are matched by name.")
@@ -178,8 +190,3 @@ def _classes(path: Path, categories: list[Category], used_ids: set[str]) -> list
                 "Classes are matched by name: rename them, or merge them under one id."
             )
     return classes
-
-
-def _id_order(value: Id) -> tuple[bool, Id]:
-    number = as_number(value)
-    return isinstance(number, str), number

@@ -39,7 +39,8 @@ class _Page(NamedTuple):
 
 
 def find(folder: Path) -> list[Path]:
-    xml_folders = [each for each in (folder, subfolder(folder, "annotations")) if files_in(each, ".xml")]
+    places = folder, subfolder(folder, "annotations")
+    xml_folders = [each for each in places if _xml_files(each, each.name.lower() == "annotations")]
     return files_in(folder / "ImageSets" / "Main", ".txt") or xml_folders
 
 
@@ -47,8 +48,10 @@ def read(path: Path) -> RawLabels:
     """A split file, a folder of XML files, or one of those."""
     if path.is_file() and path.suffix.lower() == ".txt":
         return _read_split(path)
-    files = files_in(path, ".xml") if path.is_dir() else [path]
-    return _raw_labels(path, files[0].parent, [file.stem for file in files], files)
+    if not path.is_dir():
+        return _raw_labels(path, path.parent, [path.stem], [path])
+    by_id = _xml_files(path, with_subfolders=path.name.lower() == "annotations")
+    return _raw_labels(path, path, list(by_id), list(by_id.values()))
 
 
 def _read_split(path: Path) -> RawLabels:
@@ -61,15 +64,19 @@ def _read_split(path: Path) -> RawLabels:
     devkit = next((folder.parent for folder in near if folder.name.lower() == "imagesets"), None)
     roots = [devkit] if devkit else near[:2]
     places = [*(subfolder(root, "Annotations") for root in roots), near[0]]
-    folder = next((place for place in places if files_in(place, ".xml")), places[0])
-    by_id = {file.stem: file for file in files_in(folder, ".xml")}
+    folder = next((place for place in places if _xml_files(place, place in places[:-1])), places[0])
+    by_id = _xml_files(folder, folder in places[:-1])
     if not by_id and not devkit:
         raise WrongFormat(f"{path}: not a VOC split file, as no XML files are near it.")
 
     def image_id(line: str) -> str:
         """A line is an id, an id with a per-class split's flag, a file's name, or a path."""
         name = PureWindowsPath(re.sub(r"\s+(-1|0|1)$", "", line))
-        return next((form for form in (line, name.name, name.stem) if form in by_id), line)
+        for start in range(len(name.parts)):  # the longest tail first
+            tail = "/".join(name.parts[start:])
+            if found := [form for form in (tail, tail.removesuffix(name.suffix)) if form in by_id]:
+                return found[0]
+        return line
 
     ids = [line if line in by_id else image_id(line) for line in lines]
     missing = [each for each in ids if each not in by_id]
@@ -83,6 +90,13 @@ def _read_split(path: Path) -> RawLabels:
         f"{path}: {len(missing):,} of {len(ids):,} ids have no XML file in {folder}: "
         f"{first_few(missing, name=repr)}. An image without objects needs an XML file too."
     )
+
+
+def _xml_files(folder: Path, with_subfolders: bool) -> dict[str, Path]:
+    """By id, which is the path within the folder."""
+    folders = [folder, *sorted(folder.glob("[!.]*/**/"))] if with_subfolders else [folder]
+    files = [file for each in folders for file in files_in(each, ".xml")]
+    return {file.relative_to(folder).with_suffix("").as_posix(): file for file in files}
 
 
 def _raw_labels(source: Path, folder: Path, ids: list[str], files: Sequence[Path] | None) -> RawLabels:
@@ -129,7 +143,14 @@ def _raw_labels(source: Path, folder: Path, ids: list[str], files: Sequence[Path
     )
     folders = usual_folders(folder, [folder.name, source.stem])
     other_names = [page.filename for page in pages]
-    return RawLabels(dataset, name_object, folders, other_image_names=other_names, inclusive_corners=True)
+    return RawLabels(
+        dataset,
+        name_object,
+        folders,
+        other_image_names=other_names,
+        inclusive_corners=True,
+        covers_folder=source.is_dir(),
+    )
 
 
 def _year(folder_name: str) -> int | None:

@@ -24,7 +24,7 @@ class _Cudnn(NamedTuple):
         x, weight, _, layer = self
         shift = None if shift is None else shift.to(x.dtype)
         geometry = layer.stride, layer.padding, (1, 1), 1
-        if layer.relu and FUSES and x.dtype in (torch.float16, torch.bfloat16):
+        if layer.relu and x.dtype in (torch.float16, torch.bfloat16):
             if residual is None:
                 return torch.cudnn_convolution_relu(x, weight, shift, *geometry)
             return torch.cudnn_convolution_add_relu(x, weight, residual, 1, shift, *geometry)
@@ -36,5 +36,4 @@ class _Cudnn(NamedTuple):
         return self.layer.gradients(grad, self.x, self.weight, needs_x, needs_weight)
 
 
-FUSES = True
 GPU = Device(_Cudnn, _scaled_as)
