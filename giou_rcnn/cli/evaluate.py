@@ -66,7 +66,8 @@ def read_truth(args: argparse.Namespace, command: str, detection_paths: Sequence
             read_dataset(detection_paths[0], check_images=False)
         except (UserError, OSError):
             raise error from None
-        raise UserError(f"Are the arguments swapped? The ground truth comes first. {error}") from None
+        cause = str(error).partition(" Accepted: ")[0]
+        raise UserError(f"{cause} Are the arguments swapped? The ground truth comes first.") from None
     for problem in dataset.problems:
         print(f"warning: {problem}", file=sys.stderr)
     return dataset

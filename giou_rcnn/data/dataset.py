@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from giou_rcnn.data.columns import GroundTruth, Id
+from giou_rcnn.data.ids import class_key
 from giou_rcnn.data.masks import POLYGONS, RLE, PackedMasks, kind_of
 from giou_rcnn.data.messages import first_few
 from giou_rcnn.data.pixel_range import PixelRange
@@ -70,17 +71,19 @@ class Dataset(GroundTruth):
     def with_classes(self, names: Sequence[str]) -> "Dataset":
         """The same objects, with classes numbered as in `names`, such as a model's."""
         position = {name: index for index, name in enumerate(names)}
-        used = [self.class_names[index] for index in np.unique(self.class_index)]
+        spelt = {class_key(name): name for name in names}
+        own = [name if name in position else spelt.get(class_key(name), name) for name in self.class_names]
+        used = [own[index] for index in np.unique(self.class_index)]
         if unknown := [repr(name) for name in used if name not in position]:
             raise UserError(
                 f"{self.source}: has objects of {first_few(unknown)}, which the model's classes lack "
                 f"({first_few(list(map(repr, names)), 20)}). Classes are matched by name: "
                 "correct the spelling, or train on data that lists them."
             )
-        own_ids = dict(zip(self.class_names, self.category_ids, strict=True))
+        own_ids = dict(zip(own, self.category_ids, strict=True))
         highest = max((int(each) for each in self.category_ids if str(each).isdecimal()), default=0)
         fresh_ids = count(highest + 1)
-        renumbered = np.array([position.get(name, -1) for name in self.class_names], dtype=np.int64)
+        renumbered = np.array([position.get(name, -1) for name in own], dtype=np.int64)
         return replace(
             self,
             class_names=list(names),

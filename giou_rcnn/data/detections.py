@@ -105,7 +105,7 @@ def _read_json(path: Path, dataset: Dataset) -> Detections:
     for batch in _batches(path):
         if isinstance(batch, _ResultsAsDataset):
             # Such a file numbers its images and classes itself.
-            if any(not isinstance(entry.get("id"), Id) for entry in batch.images + batch.categories):
+            if any(not isinstance(entry.get("id"), Id | float) for entry in batch.images + batch.categories):
                 raise UserError("each of its images and categories needs an id")
             classes = pair_classes(batch.categories, dataset)
             if batch.images:

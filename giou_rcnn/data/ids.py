@@ -1,6 +1,7 @@
 """Find images and classes by id. Tools write 42 for "000042", and "42" for 42."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
@@ -38,3 +39,8 @@ class IdIndex(dict[Any, int]):
 def id_order(value: Id) -> tuple[bool, Id]:
     number = as_number(value)
     return isinstance(number, str), number
+
+
+def class_key(name: object) -> str:
+    """Classes are matched by name, however its accents are encoded."""
+    return unicodedata.normalize("NFC", str(name)).strip()

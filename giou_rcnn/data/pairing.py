@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from giou_rcnn.data.columns import Id
 from giou_rcnn.data.dataset import Dataset
 from giou_rcnn.data.identity import PathIndex
-from giou_rcnn.data.ids import IdIndex, as_number
+from giou_rcnn.data.ids import IdIndex, as_number, class_key
 from giou_rcnn.data.messages import first_few
 from giou_rcnn.errors import UserError
 
@@ -68,8 +68,8 @@ def pair_classes(entries: list[Entry], dataset: Dataset) -> IdIndex:
     """A class that the ground truth lacks gets FOREIGN."""
     if not entries or any("name" not in entry for entry in entries):
         return IdIndex.of(dataset.category_ids)
-    position = {name: index for index, name in enumerate(dataset.class_names)}
-    pairs = [(entry["id"], position.get(str(entry["name"]).strip(), FOREIGN)) for entry in entries]
+    position = {class_key(name): index for index, name in enumerate(dataset.class_names)}
+    pairs = [(entry["id"], position.get(class_key(entry["name"]), FOREIGN)) for entry in entries]
     if all(index == FOREIGN for _, index in pairs):
         names = first_few([entry["name"] for entry in entries])
         raise UserError(
@@ -80,13 +80,13 @@ def pair_classes(entries: list[Entry], dataset: Dataset) -> IdIndex:
 
 def check_class_name(category_id: Any, name: str | int, index: int, dataset: Dataset) -> int:
     """The class of a detection that states both an id, which led to `index`, and a name."""
-    stated = str(name).strip()
-    if index >= 0 and dataset.class_names[index] != stated:
+    stated = class_key(name)
+    if index >= 0 and class_key(dataset.class_names[index]) != stated:
         raise UserError(
             f"a detection has category_id {category_id!r} and category_name {name!r}, "
             f"but that id stands for {dataset.class_names[index]!r}"
         )
-    return FOREIGN if index < 0 and stated not in dataset.class_names else index
+    return FOREIGN if index < 0 and stated not in map(class_key, dataset.class_names) else index
 
 
 def known_positions(values: list[Any], lookup: IdIndex, noun: str, ids: Sequence[Id]) -> NDArray[np.int64]:

@@ -141,3 +141,11 @@ def test_detections_over_the_limit_are_refused_unread(save, coco):
     os.truncate(path := save([], "found.json"), limits.MAX_DETECTIONS_BYTES + 1)
     with pytest.raises(UserError, match="over the limit"):
         read_detections(path, read_dataset(save(coco)))
+
+
+def test_a_class_is_the_same_however_its_accents_are_encoded_or_its_id_is_written(save, coco):
+    found = perfect(coco, ["a.jpg", "b.jpg"])
+    found["categories"] = [{"id": 2.0, "name": "Ka\u0308fer"}, coco["categories"][1]]
+    coco["categories"][0]["name"] = "K\u00e4fer"
+    assert score(save, coco, found)["bbox"]["AP"] == 100
+    assert read_dataset(save(coco)).with_classes(["cat", "Ka\u0308fer"]).class_index.tolist() == [1, 0, 0]
