@@ -19,6 +19,7 @@ from giou_rcnn.files import atomic_write
 logger = logging.getLogger(__name__)
 
 RECORD = ".giou-rcnn-outputs"
+UNFINISHED = ""  # in place of a hash, for what its command may still change
 
 
 class Record:
@@ -37,23 +38,19 @@ class Record:
                     found[name] = content
         return found
 
-    def add(self, names: Iterable[str], content: str = "") -> None:
+    def add(self, names: Iterable[str], content: str = UNFINISHED) -> None:
         lines = "".join(f"\n{json.dumps([self._command, name, content])}" for name in names)
         with (self.folder / RECORD).open("a") as stream:
             stream.write(lines)
 
     def foreign(self, names: Iterable[str]) -> list[Path]:
         """Those that exist, and that this command did not write or someone has changed since."""
-        entries = self.entries()
-
-        def is_ours(name: str) -> bool:
-            return name in entries and entries[name] in (
-                "",
-                _hash_of(self.folder / name) if entries[name] else "",
-            )
-
+        entries, present = self.entries(), (name for name in names if os.path.lexists(self.folder / name))
+        paths = ((self.folder / name, entries.get(name)) for name in present)
         return [
-            self.folder / name for name in names if os.path.lexists(self.folder / name) and not is_ours(name)
+            path
+            for path, known in paths
+            if known is None or (known != UNFINISHED and known != _hash_of(path))
         ]
 
     def refuse_foreign(self, names: Iterable[str]) -> None:
@@ -67,7 +64,20 @@ class Record:
         """Before writing them, so that an interrupted command can be repeated."""
         self.refuse_foreign(names)
         known = self.entries()
-        self.add(name for name in names if name not in known)
+        self.add(name for name in names if known.get(name) != UNFINISHED)
+
+    def forget(self) -> None:
+        """When the earlier job is gone, and files with its names are therefore someone else's."""
+        if earlier := self.entries():
+            self.add(earlier, "forgotten")
+
+    def finish(self, name: str) -> None:
+        self.add([name], _hash_of(self.folder / name))
+
+    def write(self, name: str, content: bytes) -> None:
+        self.add([name], hashlib.sha256(content).hexdigest())  # first, in case of a kill
+        with atomic_write(self.folder / name) as stream:
+            stream.write(content)
 
 
 def _hash_of(path: Path) -> str:
@@ -81,7 +91,7 @@ def _hash_of(path: Path) -> str:
 def locked(folder: Path) -> Iterator[None]:
     """Keep other jobs out of a folder. A POSIX lock dies with its process, and forks do not inherit it."""
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".lock").open("w") as lock:
+    with (folder / ".lock").open("a") as lock:
         try:
             fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError) as error:
@@ -104,8 +114,14 @@ def _taking_turns(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
+def _is_stream(path: Path) -> bool:
+    return path.is_fifo() or path.is_char_device() or path == Path("/dev/stdout")
+
+
 def check_output_file(path: Path, command: str, inputs: Iterable[str | Path] = ()) -> None:
     """Refuse now what `output_file` would refuse after all the work."""
+    if _is_stream(path):
+        return
     path = path.resolve()
     if any(path == Path(each).resolve() for each in inputs):
         raise UserError(f"{path} would overwrite an input")
@@ -115,10 +131,14 @@ def check_output_file(path: Path, command: str, inputs: Iterable[str | Path] = (
 @contextmanager
 def output_file(path: Path, command: str) -> Iterator[BinaryIO]:
     """Write a file whole or not at all. It may replace only this command's own, unchanged output."""
+    if _is_stream(path):
+        with path.open("ab") as stream:
+            yield stream
+        return
     path = path.resolve()  # a link stays a link
     record = Record(path.parent, command)
     with _taking_turns(path.parent):
         record.refuse_foreign([path.name])
         with atomic_write(path) as stream:
             yield stream
-        record.add([path.name], _hash_of(path))
+        record.finish(path.name)

@@ -13,7 +13,7 @@ from giou_rcnn.checkpoint.file import Checkpoint, DamagedCheckpoint, read_checkp
 from giou_rcnn.config.files import config_from_dump
 from giou_rcnn.errors import UserError
 from giou_rcnn.files import atomic_write
-from giou_rcnn.outputs import Record
+from giou_rcnn.outputs import UNFINISHED, Record
 
 logger = logging.getLogger(__name__)
 
@@ -60,19 +60,23 @@ class RunFolder:
         with atomic_write(self.config) as stream:
             stream.write(cfg.dump().encode())
 
-    def claim(self, cfg: CfgNode, earlier: CfgNode | None) -> None:
-        """`earlier` is the config of the run that is being resumed, which tells what that run has written."""
-        if earlier:
-            self.record.add(set(self.names_written(earlier)) - self.record.entries().keys())
-        self.record.claim(self.names_written(cfg))
-
-    def names_written(self, cfg: CfgNode) -> list[str]:
-        """Besides checkpoints, whose presence makes a folder used, and logs, which are only added to."""
-        return [self.config.name, self.metrics.name, self.status.name, *_ending(cfg)]
+    def claim(self, ending: Sequence[str], earlier_ending: Sequence[str] | None) -> None:
+        """`earlier_ending` is that of the run being resumed, which may be older than the record."""
+        # Not checkpoints, whose presence makes a folder used, nor logs, which are only added to.
+        always = [self.config.name, self.metrics.name, self.status.name]
+        if earlier_ending is None:
+            self.record.forget()
+        else:
+            self.record.add({*always, *earlier_ending} - self.record.entries().keys())
+        self.record.claim([*always, *ending])
 
     def prune(self, keep: int) -> None:
         """Delete the periodic checkpoints that are on record, but for the latest `keep`."""
-        periodic = [self.path / name for name in self.record.entries() if name.endswith(".pth")]
+        periodic = [
+            self.path / name
+            for name, noted in self.record.entries().items()
+            if name.endswith(".pth") and noted == UNFINISHED
+        ]
         for path in sorted(filter(Path.exists, periodic), reverse=True)[keep:]:
             path.unlink()
 
@@ -87,9 +91,9 @@ class RunFolder:
             raise UserError(f"Every checkpoint in {self.path} is damaged")
         return None
 
-    def reopen(self, earlier: CfgNode) -> None:
+    def reopen(self, earlier_ending: Sequence[str]) -> None:
         """Before a finished run trains on, set its ending aside, so that it cannot pass for the new one's."""
-        ending = [path for name in _ending(earlier) if (path := self.path / name).exists()]
+        ending = [path for name in earlier_ending if (path := self.path / name).exists()]
         final = read_whole(self.final)
         if final is None and self.final.exists():
             ending.append(self.final)
@@ -107,10 +111,10 @@ def detections_folders(val_names: Sequence[str]) -> list[str]:
     return numbered if len(numbered) > 1 else [""] * len(numbered)
 
 
-def _ending(cfg: CfgNode) -> list[str]:
-    """What a run writes when it ends."""
+def ending_of(cfg: CfgNode, with_comp4: bool) -> list[str]:
+    """What a job writes when it ends."""
     folders = detections_folders(list(dict.fromkeys(cfg.DATASETS.TEST)))
-    return ["results.json", *(["detections.json", "comp4"] if folders == [""] else folders)]
+    return ["results.json", *(["detections.json", *["comp4"] * with_comp4] if folders == [""] else folders)]
 
 
 def new_numbered_folder(parent: Path, name: str) -> Path:

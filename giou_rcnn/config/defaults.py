@@ -19,6 +19,7 @@ def add_giou_config(cfg: CfgNode) -> None:
     cfg.GIOU.PIXEL_RANGE = []  # black and white in 16-bit or float images; filled in from the data
     cfg.GIOU.ALLOW_LEAKS = False  # score on pictures that are also trained on
     cfg.GIOU.KEEP_CHECKPOINTS = 2  # periodic ones; -1 keeps them all
+    cfg.GIOU.STEPS_FOLLOW_LENGTH = False  # filled in: whether SOLVER.STEPS came from a shipped config
     for family in FAMILIES.values():
         family.add_defaults(cfg)
 

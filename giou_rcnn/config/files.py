@@ -8,7 +8,7 @@ import yaml
 from detectron2.config import CfgNode
 
 from giou_rcnn.config.defaults import default_config
-from giou_rcnn.config.overrides import apply_settings, flatten, parse_overrides
+from giou_rcnn.config.overrides import STEPS, apply_settings, flatten, parse_overrides
 from giou_rcnn.config.yaml_files import read_settings
 from giou_rcnn.data.pixel_range import UNMEASURED
 from giou_rcnn.families import family_of
@@ -54,6 +54,8 @@ def load_config(name: str, overrides: Sequence[Any] = ()) -> CfgNode:
 
 def add_implied_settings(cfg: CfgNode, named: Collection[str]) -> None:
     """Write out what other settings imply, so that the config says what will run."""
+    if STEPS in named:
+        cfg.GIOU.STEPS_FOLLOW_LENGTH = False
     family, settings = family_of(cfg), flatten(cfg)
     weight = family.box_loss.weight(settings[family.box_loss.key], settings[family.box_loss.weight_key])
     apply_settings(cfg, {family.box_loss.weight_key: weight})

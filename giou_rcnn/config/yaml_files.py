@@ -59,4 +59,4 @@ def read_settings(name: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
             schedule = settings.copy() if is_shipped(path) else None
     if schedule and LENGTH in schedule:
         settings[STEPS] = steps_for(schedule, overrides.get(LENGTH, settings[LENGTH]))
-    return settings
+    return settings | {"GIOU.STEPS_FOLLOW_LENGTH": bool(schedule and LENGTH in schedule)}

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from pycocotools import mask as coco_mask
 
 from giou_rcnn.data import limits
-from giou_rcnn.data.columns import Detections, Id, check_columns
+from giou_rcnn.data.columns import Detections, check_columns
 from giou_rcnn.data.comp4 import read_comp4
 from giou_rcnn.data.dataset import Dataset
 from giou_rcnn.data.identity import could_be_same
@@ -25,6 +25,7 @@ from giou_rcnn.data.orientation import as_stored, stored_box
 from giou_rcnn.data.pairing import (
     FOREIGN,
     check_class_name,
+    check_own_ids,
     describe_image,
     known_positions,
     pair_classes,
@@ -105,8 +106,8 @@ def _read_json(path: Path, dataset: Dataset) -> Detections:
     for batch in _batches(path):
         if isinstance(batch, _ResultsAsDataset):
             # Such a file numbers its images and classes itself.
-            if any(not isinstance(entry.get("id"), Id | float) for entry in batch.images + batch.categories):
-                raise UserError("each of its images and categories needs an id")
+            check_own_ids(batch.images)
+            check_own_ids(batch.categories)
             classes = pair_classes(batch.categories, dataset)
             if batch.images:
                 images = _follow_images(batch, dataset)

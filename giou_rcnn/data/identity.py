@@ -48,9 +48,14 @@ class PathIndex:
         return next(((t[:2], self._by_tail[t]) for t in _tails(path) if t in self._by_tail), ((0, False), []))
 
 
-def could_be_same(first: str, second: str) -> bool:
-    """Whether they agree as far as the shorter goes. Of an absolute path, only the file's name counts."""
-    ones, others = ([loose_name(part) for part in parts_of(path)[::-1]] for path in (first, second))
-    if any(not parts[-1] or parts[-1].endswith(":") for parts in (ones, others)):
-        return ones[0] == others[0]
-    return all(one == other or "." in (one, other) for one, other in zip(ones, others, strict=False))
+def could_be_same(path: str, labelled: str) -> bool:
+    """Whether it agrees with the labels' name as far as the shorter goes.
+
+    The folders of an absolute name or a URL were on the labeller's machine, so they say nothing.
+    """
+    ours, theirs = (
+        [loose_name(part) for part in parts_of(each)[::-1] if part != "."] for each in (path, labelled)
+    )
+    if not theirs[-1] or theirs[-1].endswith(":"):
+        theirs = theirs[:1]
+    return all(one == other or {one, other} & {"", ".."} for one, other in zip(ours, theirs, strict=False))

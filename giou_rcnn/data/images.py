@@ -73,12 +73,11 @@ def read_dataset_image(dataset: Dataset, index: int) -> NDArray[np.uint8]:
     raise UserError(f"{path}: is {width}x{height}, but {dataset.source} says {size[1]}x{size[0]}.")
 
 
-def read_reduced(path: str, side: int, pixel_range: PixelRange | None) -> Image.Image:
-    """The upright image squeezed into a square, without decoding all of a JPEG."""
+def read_reduced(path: str, side: int, pixel_range: PixelRange | None) -> NDArray[np.uint8]:
+    """As `read_image`, but a JPEG is decoded only as far as sides of this length need."""
     with _opened(path) as image:
-        image.draft("RGB", (2 * side, 2 * side))
-        pixels = _to_rgb(as_upright(_values(image), _orientation(image)), pixel_range)
-    return Image.fromarray(pixels).resize((side, side), Image.Resampling.BILINEAR)
+        image.draft("RGB", (side, side))
+        return _to_rgb(as_upright(_values(image), _orientation(image)), pixel_range)
 
 
 def probe_image(path: str, whole: bool = True) -> Header:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import imagehash
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ImageFilter
+from PIL import Image, ImageFilter
 from scipy.spatial import KDTree
 
 from giou_rcnn.data.dataset import Dataset
@@ -24,7 +24,7 @@ _CANDIDATES = 3
 _HASH_SIDE, _BANDS = 16, 16  # a copy keeps at least one 16-bit band of its hash
 _MOST_CHANGED_BITS = 48
 _CROWDED_BAND = 32  # images; past that a band tells nothing, and comparing them all would take too long
-_COMPARED_SIDE = 192
+_COMPARED_SIDE = 540
 _COPY_LEVELS = 14  # the most that resizing and JPEG change any blurred pixel
 _NEAR_LEVELS = 4  # on average
 
@@ -44,6 +44,7 @@ class _Picture(NamedTuple):
     side: int  # the shorter one
     bits: NDArray[np.uint8]
     sketch: NDArray[np.uint8]  # 4 x 4 means
+    boxes: NDArray[np.float64]  # as fractions of the image, each column sorted
     is_blank: bool
 
     def bands(self) -> list[tuple[int, bytes]]:
@@ -58,13 +59,15 @@ def shared_images(dataset: Dataset, others: Sequence[Dataset]) -> list[SharedIma
         known = [picture for other in others for picture in _pictures(other, pool)]
         if not known:
             return []
-        by_band = defaultdict(list)
+        files, by_band = {picture.file for picture in known}, defaultdict(list)
         for position, picture in enumerate(known):
             for band in picture.bands():
                 by_band[band].append(position)
         look_alikes = KDTree(np.array([picture.sketch for picture in known]))
 
         def look_up(picture: _Picture) -> SharedImage | None:
+            if picture.file in files:
+                return SharedImage(picture.file, picture.file, True)
             bands = [by_band.get(band, []) for band in picture.bands()]
             found = {position for band in bands if len(band) <= _CROWDED_BAND for position in band}
             if any(len(band) > _CROWDED_BAND for band in bands):
@@ -78,41 +81,55 @@ def shared_images(dataset: Dataset, others: Sequence[Dataset]) -> list[SharedIma
 
 
 def _pictures(dataset: Dataset, pool: ThreadPoolExecutor) -> list[_Picture]:
-    def describe(file: str, side: int) -> _Picture:
-        small = read_reduced(file, 4 * _HASH_SIDE, dataset.pixel_range)
+    def describe(image: int) -> _Picture:
+        file, (height, width) = dataset.image_files[image], dataset.image_sizes[image].tolist()
+        small = _square(file, dataset, 4 * _HASH_SIDE)
         bits = np.packbits(imagehash.phash(small, _HASH_SIDE).hash)
+        boxes = np.sort(dataset.boxes[dataset.object_slice(image)] / ([width, height] * 2), axis=0)
+        is_blank = not len(boxes) and np.ptp(np.asarray(small), axis=(0, 1)).max() < 4
         sketch = np.asarray(small.reduce(_HASH_SIDE)).ravel()
-        return _Picture(
-            file, dataset, side, bits, sketch, bool(np.ptp(np.asarray(small), axis=(0, 1)).max() < 4)
-        )
+        return _Picture(file, dataset, min(height, width), bits, sketch, boxes, is_blank)
 
-    pictures = pool.map(describe, dataset.image_files, dataset.image_sizes.min(axis=1).tolist())
-    return [picture for picture in pictures if not picture.is_blank]
+    return [each for each in pool.map(describe, range(len(dataset.image_files))) if not each.is_blank]
 
 
-def _distance(one: _Picture, other: _Picture) -> tuple[int, int]:
-    return int(np.bitwise_count(one.bits ^ other.bits).sum()), int(
-        np.abs(one.sketch.astype(int) - other.sketch).sum()
-    )
+def _square(file: str, dataset: Dataset, side: int) -> Image.Image:
+    """The picture without the equal bars of a letterbox, squeezed into a square."""
+    pixels = read_reduced(file, max(2 * side, 240), dataset.pixel_range)
+    bars = []
+    for lines in pixels[..., 1].T, pixels[..., 1]:
+        unlike = np.abs(lines[:, :: 1 + lines.shape[1] // 64].astype(int) - lines[0, 0]) > _COPY_LEVELS
+        filled = np.flatnonzero(unlike.mean(axis=1) > 0.3)
+        first, last = (filled[0], len(lines) - 1 - filled[-1]) if len(filled) else (0, 0)
+        is_bar = first > 2 and abs(first - last) <= 1 and not unlike[: first - 2].any()
+        bars.append((first + last) / 2 if is_bar else 0)
+    (height, width), (left, top) = pixels.shape[:2], bars
+    inside = left, top, width - left, height - top
+    return Image.fromarray(pixels).resize((side, side), Image.Resampling.BILINEAR, inside)
 
 
 def _confirm(one: _Picture, other: _Picture) -> SharedImage | None:
-    side = max(8, min(_COMPARED_SIDE, one.side // 2, other.side // 2))
+    # Equal labels make a copy likely, if a rough one. Without them, look for a small thing that moved.
+    labelled_alike = 0 < len(one.boxes) == len(other.boxes) and np.allclose(
+        one.boxes, other.boxes, atol=0.005
+    )
+    side = max(8, min(_COMPARED_SIDE, min(one.side, other.side) // (5 if labelled_alike else 2)))
     first, second = (
-        np.asarray(
-            read_reduced(each.file, side, each.dataset.pixel_range)
-            .convert("L")
-            .filter(ImageFilter.BoxBlur(1)),
-            int,
-        )
+        np.asarray(_square(each.file, each.dataset, side).convert("L").filter(ImageFilter.BoxBlur(1)), int)
         for each in (one, other)
     )
     difference = np.abs(first - second)
     if difference.mean() > _NEAR_LEVELS:
         return None
     # Measured against the picture's own contrast, or all dim pictures would be copies.
-    limit = _COPY_LEVELS * min(1, np.ptp(first) / 128)
+    limit = _COPY_LEVELS * min(1, np.ptp(first) / 128) * (2 if labelled_alike else 1)
     return SharedImage(one.file, other.file, bool(difference.max() <= limit))
+
+
+def _distance(one: _Picture, other: _Picture) -> tuple[int, int]:
+    return int(np.bitwise_count(one.bits ^ other.bits).sum()), int(
+        np.abs(one.sketch.astype(int) - other.sketch).sum()
+    )
 
 
 def check_held_out(dataset: Dataset, others: Sequence[Dataset], role: str) -> list[str]:

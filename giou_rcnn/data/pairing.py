@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from giou_rcnn.data.columns import Id
 from giou_rcnn.data.dataset import Dataset
-from giou_rcnn.data.identity import PathIndex
+from giou_rcnn.data.identity import PathIndex, could_be_same
 from giou_rcnn.data.ids import IdIndex, as_number, class_key
 from giou_rcnn.data.messages import first_few
 from giou_rcnn.errors import UserError
@@ -31,7 +31,8 @@ def pair_images(entries: list[Entry], dataset: Dataset) -> dict[int, Entry]:
     for entry in entries:
         closeness, images = (0, False), [by_id[entry["id"]]]
         if named and entry.get("file_name"):
-            closeness, images = by_path.closest(str(entry["file_name"]))
+            closeness, images = by_path.closest(name := str(entry["file_name"]))
+            images = [image for image in images if could_be_same(name, dataset.image_files[image])]
         if len(images) > 1:
             if len({dataset.image_files[image] for image in images}) > 1 or by_id[entry["id"]] not in images:
                 rivals = " or ".join(describe_image(dataset, image) for image in images[:2])
@@ -75,6 +76,17 @@ def pair_classes(entries: list[Entry], dataset: Dataset) -> IdIndex:
         raise UserError(
             f"its classes are {names}, and the ground truth's are {first_few(dataset.class_names)}"
         )
+    unanswered = set(dataset.class_index.tolist()) - {index for _, index in pairs}
+    for entry, (_, index) in zip(entries, pairs, strict=True):
+        for own in unanswered if index == FOREIGN else ():
+            name, own_id = dataset.class_names[own], dataset.category_ids[own]
+            if (
+                as_number(entry["id"]) == as_number(own_id)
+                or class_key(entry["name"]).lower() == name.lower()
+            ):
+                raise UserError(
+                    f"its class {entry} contradicts the ground truth's {name!r}, with id {own_id!r}"
+                )
     return IdIndex(pairs)
 
 
@@ -98,3 +110,12 @@ def known_positions(values: list[Any], lookup: IdIndex, noun: str, ids: Sequence
 
 def refuse_unknown(noun: str, value: Any, known: Sequence[Id]) -> NoReturn:
     raise UserError(f"a detection is for unknown {noun} {value!r}; the ground truth has {first_few(known)}")
+
+
+def check_own_ids(entries: list[Entry]) -> None:
+    seen: dict[Any, Entry] = {}
+    for entry in entries:
+        if not isinstance(entry.get("id"), Id | float):
+            raise UserError(f"{entry} needs an id")
+        if seen.setdefault(entry["id"], entry) != entry:
+            raise UserError(f"{seen[entry['id']]} and {entry} have the same id")

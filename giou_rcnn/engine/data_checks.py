@@ -31,7 +31,7 @@ def check_leaks(cfg: CfgNode, data: JobData, scored: CfgNode | None) -> None:
     train = data.train
     if _are_official_splits(cfg, data):
         return
-    if scored and tuple(scored.DATASETS.TEST) != tuple(cfg.DATASETS.TEST):
+    if scored:
         try:
             train = [load_dataset(name, scored.GIOU.IMAGES) for name in scored.DATASETS.TRAIN]
         except UserError as error:

@@ -9,7 +9,7 @@ from detectron2.utils import comm
 from detectron2.utils.env import seed_all_rng
 
 from giou_rcnn.checkpoint.file import Checkpoint
-from giou_rcnn.checkpoint.run_folder import RunFolder, new_numbered_folder, read_trained
+from giou_rcnn.checkpoint.run_folder import RunFolder, ending_of, new_numbered_folder, read_trained
 from giou_rcnn.checkpoint.status import recording_status
 from giou_rcnn.checkpoint.weights import make_model
 from giou_rcnn.config.checks import blaming_settings
@@ -89,9 +89,11 @@ def _train(
     loss, values = family_of(cfg).box_loss, flatten(cfg)
     logger.info("Box loss: %s, weight %g. Seed: %d", values[loss.key], values[loss.weight_key], cfg.SEED)
 
-    _open(folder, cfg, earlier, log, held)
-    if earlier and trainer.steps < cfg.SOLVER.MAX_ITER:
-        on_main(lambda: folder.reopen(earlier))
+    earlier_ending = ending_of(earlier, data.gets_comp4) if earlier else None
+    on_main(lambda: folder.claim(ending_of(cfg, data.gets_comp4), earlier_ending))
+    _open(folder, cfg, log, held)
+    if earlier_ending and trainer.steps < cfg.SOLVER.MAX_ITER:
+        on_main(lambda: folder.reopen(earlier_ending))
     return folder, TrainingLoop(trainer, data, folder).run()
 
 
@@ -106,13 +108,15 @@ def _score(
     model = make_model(cfg, checkpoint)
 
     def claim_folder() -> RunFolder:
-        taken = run.is_used() or run.record.foreign(run.names_written(cfg))
+        ending = ending_of(cfg, data.gets_comp4)
+        taken = run.is_used() or any((run.path / name).exists() for name in (*ending, run.status.name))
         folder = RunFolder(new_numbered_folder(run.path, "eval")) if taken else run
         held.enter_context(locked(folder.path))
+        folder.claim(ending, None)
         return folder
 
     folder = on_main(claim_folder)
-    _open(folder, cfg, None, log, held)
+    _open(folder, cfg, log, held)
     return folder, evaluate_all(cfg, model, data.test, folder.path)
 
 
@@ -133,8 +137,7 @@ def _weights_to_score(request: JobRequest, stated: CfgNode, run: RunFolder) -> C
     return checkpoint or read_trained(stated.MODEL.WEIGHTS)
 
 
-def _open(folder: RunFolder, cfg: CfgNode, earlier: CfgNode | None, log: JobLog, held: ExitStack) -> None:
-    on_main(lambda: folder.claim(cfg, earlier))
+def _open(folder: RunFolder, cfg: CfgNode, log: JobLog, held: ExitStack) -> None:
     on_main(lambda: folder.write_config(cfg))
     held.enter_context(recording_status(folder, comm.get_rank()))
     if folder.config.exists():  # another machine may not have the folder

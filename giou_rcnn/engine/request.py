@@ -64,7 +64,9 @@ class JobRequest:
                 "Only --resume and --eval-only can do without, given the OUTPUT_DIR of a run."
             )
         cfg.OUTPUT_DIR = output
-        cfg.SOLVER.STEPS = steps_for(flatten(cfg), self.overrides.get(LENGTH, cfg.SOLVER.MAX_ITER))
+        if cfg.GIOU.STEPS_FOLLOW_LENGTH:
+            cfg.SOLVER.STEPS = steps_for(flatten(cfg), self.overrides.get(LENGTH, cfg.SOLVER.MAX_ITER))
         if self.eval_only and "DATASETS.TEST" in self.overrides:
             cfg.GIOU.VAL_IMAGES = ""  # that was the folder of other labels
+            cfg.GIOU.ALLOW_LEAKS = False
         return cfg

@@ -15,7 +15,7 @@ from giou_rcnn.config.roles import role_of
 from giou_rcnn.config.shipped import is_shipped
 from giou_rcnn.config.yaml_files import files_behind
 from giou_rcnn.data.masks import POLYGONS, RLE
-from giou_rcnn.data.pixel_range import joined, range_of_set
+from giou_rcnn.data.pixel_range import UNMEASURED, as_kind_of, joined, range_of_set, refuse_far_outside
 from giou_rcnn.engine.data_checks import check_leaks, refuse_unlearnable_classes
 from giou_rcnn.engine.distributed import on_main
 from giou_rcnn.engine.request import JobRequest
@@ -66,7 +66,7 @@ def resolve(
     data = read_job_data(
         cfg, train, known_classes, may_change_classes=not (request.eval_only or resumed or classes)
     )
-    data = _with_one_pixel_range(cfg, data, None if "GIOU.PIXEL_RANGE" in named else resumed)
+    data = _with_one_pixel_range(cfg, data, resumed, "GIOU.PIXEL_RANGE" in named)
     if not resumed:
         refuse_unlearnable_classes(data)
         on_main(lambda: check_leaks(cfg, data, trained if request.eval_only else None))
@@ -90,13 +90,24 @@ def _keep_former_defaults(cfg: CfgNode, resumed: CfgNode, request: JobRequest) -
     apply_settings(cfg, {key: flatten(resumed)[key] for key in kept - chosen})
 
 
-def _with_one_pixel_range(cfg: CfgNode, data: JobData, resumed: CfgNode | None) -> JobData:
+def _with_one_pixel_range(cfg: CfgNode, data: JobData, resumed: CfgNode | None, is_named: bool) -> JobData:
     """The one that is named or stored, or else the training images'."""
+    datasets = [*data.train, *data.test.values()]
+    given = (resumed if resumed and not is_named else cfg).GIOU.PIXEL_RANGE
+    if data.train and cfg.GIOU.CLASS_NAMES and not (resumed or is_named):
+        given = []  # the config file is an earlier run's, and that range was its data's
+    if given and not resumed and (is_named or data.train) and tuple(given) != UNMEASURED:
+        given = as_kind_of(given, joined(dataset.value_span for dataset in datasets))
     found = range_of_set(joined(dataset.value_span for dataset in data.train))
-    cfg.GIOU.PIXEL_RANGE = resumed.GIOU.PIXEL_RANGE if resumed else cfg.GIOU.PIXEL_RANGE or list(found or ())
+    cfg.GIOU.PIXEL_RANGE = list(given if resumed else given or found or ())
+    if not cfg.GIOU.PIXEL_RANGE:
+        return data
+    data = data.with_pixel_range(tuple(cfg.GIOU.PIXEL_RANGE))
     if found:
-        logger.info("Pixel values: %g is black and %g is white", *cfg.GIOU.PIXEL_RANGE or found)
-    return data.with_pixel_range(tuple(cfg.GIOU.PIXEL_RANGE)) if cfg.GIOU.PIXEL_RANGE else data
+        logger.info("Pixel values: %g is black and %g is white", *cfg.GIOU.PIXEL_RANGE)
+    for dataset in () if is_named or resumed else (*data.train, *data.test.values()):
+        refuse_far_outside(dataset.pixel_range, dataset.value_span, dataset.source)
+    return data
 
 
 def _take_input_settings(cfg: CfgNode, trained: CfgNode, named: Collection[str]) -> None:

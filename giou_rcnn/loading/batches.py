@@ -10,6 +10,7 @@ from detectron2.utils import comm
 from numpy.typing import NDArray
 
 from giou_rcnn.data import Dataset
+from giou_rcnn.data.messages import tally
 from giou_rcnn.errors import UserError
 from giou_rcnn.loading.mapper import Mapper, Sample, usable_objects
 
@@ -67,11 +68,14 @@ class TrainingBatches:
         repeats = np.ones(len(images))
         if cfg.DATALOADER.SAMPLER_TRAIN == "RepeatFactorTrainingSampler":
             repeats = _repeat_factors(datasets, cfg.DATALOADER.REPEAT_THRESHOLD)
-        kept = has_objects | (not cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS)
-        if left_out := len(kept) - kept.sum():
-            logger.info(
-                "%d images without objects are left out (DATALOADER.FILTER_EMPTY_ANNOTATIONS)", left_out
-            )
+        # An image whose objects are all unusable is no example of background.
+        is_empty = np.concatenate(
+            [np.bincount(d.image_index, minlength=len(d.image_ids)) == 0 for d in datasets]
+        )
+        kept = has_objects | (is_empty & (not cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS))
+        files = [file for dataset in datasets for file in dataset.image_files]
+        for line in tally("images left out, having no object to train on", ~kept, files.__getitem__):
+            logger.info("%s", line)
         sizes = np.concatenate([dataset.image_sizes for dataset in datasets])[kept]
         self._images = np.array(images)[kept]
         self._repeats_so_far = repeats[kept].cumsum()

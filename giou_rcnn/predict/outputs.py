@@ -1,5 +1,6 @@
 """Run a predictor over image files: draw each, and write all detections as one COCO file."""
 
+import io
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -14,11 +15,11 @@ from tqdm import tqdm
 from giou_rcnn.checkpoint.run_folder import RunFolder
 from giou_rcnn.data.images import Header, probe_image
 from giou_rcnn.data.masks import mask_area
-from giou_rcnn.data.pixel_range import joined, range_to_use
+from giou_rcnn.data.pixel_range import joined
 from giou_rcnn.errors import UserError
 from giou_rcnn.files import as_text, atomic_write
 from giou_rcnn.metrics.arrays import corners_to_boxes
-from giou_rcnn.outputs import Record, locked
+from giou_rcnn.outputs import UNFINISHED, Record, locked
 from giou_rcnn.predict.predictor import Prediction, Predictor
 from giou_rcnn.predict.sources import DETECTIONS, DRAWINGS, ImageFile, Sources
 from giou_rcnn.threads import map_ahead
@@ -41,8 +42,8 @@ def predict_files(
 ) -> Outcome:
     files = sources.images
     headers = dict(zip(files, map_ahead(_header_of, files, 8), strict=True))
-    span = joined(header.value_span for header in headers.values() if header)
-    predictor.pixel_range = range_to_use(predictor.pixel_range, span)
+    predictor.suit_range_to(joined(header.value_span for header in headers.values() if header))
+    record = Record(output, "predict")
 
     def describe(item: tuple[ImageFile, Prediction | UserError]) -> tuple[Entry, list[Entry]]:
         file, prediction = item
@@ -53,9 +54,9 @@ def predict_files(
         if (header := headers[file]) and header.orientation != 1:
             image["orientation"] = header.orientation
         if draw:
-            with atomic_write(output / file.drawing) as picture:
-                # Without subsampling, thin lines keep their colour.
-                prediction.draw().save(picture, "JPEG", quality=92, subsampling=0)
+            # Without subsampling, thin lines keep their colour.
+            prediction.draw().save(picture := io.BytesIO(), "JPEG", quality=92, subsampling=0)
+            record.write(str(file.drawing), picture.getvalue())
             image["drawing"] = as_text(file.drawing)
         return image, _annotations(prediction)
 
@@ -69,7 +70,7 @@ def predict_files(
             outcome.skipped.append(
                 {"file_name": as_text(file.path), "reason": f"pages 2 to {header.pages} are not read"}
             )
-    with _claimed(output, files, draw), atomic_write(output / DETECTIONS) as stream:
+    with _claimed(record, files, draw), atomic_write(output / DETECTIONS) as stream:
         # Annotations go to the file as they come, since a large folder's masks would fill the memory.
         stream.write(b'{"annotations": [')
         for image, annotations in tqdm(described, total=len(files), unit="image", disable=None):
@@ -135,24 +136,27 @@ def check_output_folder(folder: Path) -> None:
         )
 
 
-@contextmanager
-def _claimed(folder: Path, files: Sequence[ImageFile], draw: bool) -> Iterator[None]:
-    with locked(folder):
-        check_output_folder(folder)
-        record = Record(folder, "predict")
-        earlier = [folder / name for name in record.entries() if name.startswith(f"{DRAWINGS}/")]
-        if inputs := {file.path.resolve() for file in files} & {path.resolve() for path in earlier}:
-            raise UserError(
-                f"{inputs.pop()} is an input, and a drawing would replace it. Choose another --output."
-            )
-        record.claim([DETECTIONS, *([DRAWINGS, *(str(file.drawing) for file in files)] if draw else [])])
-        for path in earlier:  # of a prediction that was interrupted
-            path.unlink(missing_ok=True)
-        yield
-
-
 def _header_of(file: ImageFile) -> Header | None:
     try:
         return probe_image(str(file.path), whole=False)
     except UserError:  # it is named when its turn comes
         return None
+
+
+@contextmanager
+def _claimed(record: Record, files: Sequence[ImageFile], draw: bool) -> Iterator[None]:
+    folder = record.folder
+    with locked(folder):
+        check_output_folder(folder)
+        entries, drawings = record.entries(), [str(file.drawing) for file in files if draw]
+        was_interrupted = entries.get(DETECTIONS) == UNFINISHED
+        left = [name for name in entries if was_interrupted and name.startswith(f"{DRAWINGS}/")]
+        replaced = {(folder / name).resolve() for name in drawings + left}
+        if inputs := replaced & {file.path.resolve() for file in files}:
+            raise UserError(f"{inputs.pop()} is an input. Choose another --output.")
+        record.refuse_foreign(drawings)
+        record.claim([DETECTIONS, *[DRAWINGS] * draw])
+        for path in {folder / name for name in left} - set(record.foreign(left)):
+            path.unlink(missing_ok=True)
+        yield
+        record.finish(DETECTIONS)

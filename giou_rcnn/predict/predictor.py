@@ -22,7 +22,7 @@ from giou_rcnn.config.checks import check_settings
 from giou_rcnn.config.overrides import apply_settings, flatten, parse_overrides
 from giou_rcnn.data.images import ImageSource, read_image
 from giou_rcnn.data.masks import Patch
-from giou_rcnn.data.pixel_range import PixelRange
+from giou_rcnn.data.pixel_range import PixelRange, as_kind_of, range_to_use, refuse_far_outside
 from giou_rcnn.drawing import draw_boxes
 from giou_rcnn.errors import UserError
 from giou_rcnn.families import family_of
@@ -91,6 +91,7 @@ class Predictor:
         self.cfg.MODEL.WEIGHTS = checkpoint.source
         self.cfg.freeze()
         self.pixel_range: PixelRange | None = tuple(self.cfg.GIOU.PIXEL_RANGE) or None
+        self._range_is_named = "GIOU.PIXEL_RANGE" in named
         self.class_names: list[str] = self.cfg.GIOU.CLASS_NAMES
         self.model: Any = make_model(self.cfg, checkpoint).eval()
         self.min_score = flatten(self.cfg)[family_of(self.cfg).min_score]
@@ -110,6 +111,14 @@ class Predictor:
         for module in self.model.modules():
             if hasattr(module, "test_score_thresh"):
                 module.test_score_thresh = value
+
+    def suit_range_to(self, span: PixelRange | None) -> None:
+        """Given the least and greatest value of all the 16-bit or float images to come."""
+        if self.pixel_range and self._range_is_named:
+            self.pixel_range = as_kind_of(self.pixel_range, span)
+        else:
+            self.pixel_range = range_to_use(self.pixel_range, span)
+            refuse_far_outside(self.pixel_range, span, "The images")
 
     def __str__(self) -> str:
         return f"{self.checkpoint} (after {self.steps:,} steps), on {self.cfg.MODEL.DEVICE}"

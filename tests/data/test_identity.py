@@ -55,6 +55,7 @@ def test_an_exact_name_beats_a_loose_one(save, coco):
 @pytest.mark.parametrize(
     ("names", "image", "message"),
     [
+        (("/up/0.jpg", "right/0.jpg"), {}, "unknown image.*up/0.jpg.*left/0.jpg"),
         (("0.jpg", "up/0.jpg"), {}, "left/0.jpg.* or .*right/0.jpg"),
         (("a/left/0.jpg", "b/left/0.jpg"), {}, "both .*a/left.*b/left"),
         (("left/0.jpg", "right/1.jpg"), {}, "unknown image.*right/1.jpg"),
@@ -149,3 +150,17 @@ def test_a_class_is_the_same_however_its_accents_are_encoded_or_its_id_is_writte
     coco["categories"][0]["name"] = "K\u00e4fer"
     assert score(save, coco, found)["bbox"]["AP"] == 100
     assert read_dataset(save(coco)).with_classes(["cat", "Ka\u0308fer"]).class_index.tolist() == [1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("part", "change", "message"),
+    [
+        ("categories", {"name": "Dog"}, "'Dog'.* contradicts .*'dog'"),
+        ("images", {"id": 1}, "have the same id"),
+    ],
+)
+def test_a_file_that_contradicts_itself_or_the_classes_is_refused(save, coco, part, change, message):
+    found = perfect(coco, ["a.jpg", "b.jpg"])
+    found[part] = [found[part][0] | change, found[part][1]]
+    with pytest.raises(UserError, match=message):
+        score(save, coco, found)

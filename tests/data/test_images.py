@@ -169,3 +169,13 @@ def test_a_crowded_image_gets_a_legend():
 def test_unreadable_exif_data_is_passed_over(tmp_path, pixels, exif):
     Image.fromarray(pixels).save(tmp_path / "a.jpg", exif=exif, dpi=(72, 72))
     assert read_image(tmp_path / "a.jpg").shape == pixels.shape
+
+
+@pytest.mark.parametrize(
+    ("dtype", "white", "strays"),
+    [("u2", 1023, [65535]), ("u2", 1023, [40000, 60000]), ("f4", 1, [-9999] * 900)],
+)
+def test_stray_values_do_not_darken_an_image(pixels, dtype, white, strays):
+    values = (pixels / 255 * white).astype(dtype)
+    values.flat[: len(strays)] = strays
+    assert np.abs(read_image(values) - pixels.astype(int))[10:].max() <= 1

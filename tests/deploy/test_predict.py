@@ -279,3 +279,13 @@ def test_predicting_makes_no_mask_of_the_images_size(mask_run, tmp_path, monkeyp
         predict(mask_run, save(tmp_path / "a.png"), output=tmp_path / "out", flags=["--min-score", 0.3]) == 0
     )
     assert written(tmp_path / "out")["annotations"][0]["segmentation"]["size"] == [50, 70]
+
+
+def test_finished_and_edited_drawings_stay(faster_run, shapes, tmp_path):
+    assert predict(faster_run, shapes / "val", output=tmp_path) == 0
+    (tmp_path / "drawn/0001.jpg").write_text("edited")
+    (tmp_path / "detections.json").unlink()
+    before = contents(tmp_path / "drawn")
+    assert predict(faster_run, shapes / "val/0001.png", output=tmp_path) == 1
+    assert predict(faster_run, shapes / "val/0003.png", output=tmp_path, flags=["--no-draw"]) == 0
+    assert contents(tmp_path / "drawn") == before

@@ -5,6 +5,7 @@ import shutil
 import cv2
 import numpy as np
 import pytest
+import tiny
 import torch
 from PIL import Image
 from tiny import FASTER, MASK, contents, edited, narrow_config, results_of
@@ -66,10 +67,12 @@ def test_every_train_flag_counts(train):
 def test_images_without_objects_are_trained_on(shapes, tmp_path, name):
     def empty_the_first(content):
         content["annotations"] = [own for own in content["annotations"] if own["image_id"] != 1]
+        for own in content["annotations"]:
+            own["iscrowd"] = int(own["image_id"] == 11)  # so that image is not known to be empty
 
     dataset = read_dataset(edited(shapes / "train.json", tmp_path / "labels.json", empty_the_first))
     batches = TrainingBatches(load_config(name, ["SEED", 0]), [dataset])
-    assert {file for step in range(6) for file in batches.files(step)} == set(dataset.image_files)
+    assert {file for step in range(6) for file in batches.files(step)} == set(dataset.image_files[:10])
 
 
 def test_the_schedule_follows_the_length_unless_it_is_named(tmp_path):
@@ -79,12 +82,6 @@ def test_the_schedule_follows_the_length_unless_it_is_named(tmp_path):
     assert load_config(mine).SOLVER.STEPS == (676, 828)
     mine.write_text(f"_BASE_: {FASTER}\nSOLVER:\n  STEPS: [7]\n")
     assert load_config(mine, ["SOLVER.MAX_ITER", 20]).SOLVER.STEPS == (7,)
-
-
-def test_the_schedule_follows_a_run_that_is_made_longer(train):
-    assert train() == 0
-    assert main(["train", "--resume", "OUTPUT_DIR", str(train.output), "SOLVER.MAX_ITER", "8"]) == 0
-    assert config_of(train).SOLVER.STEPS == (6,)
 
 
 @pytest.mark.parametrize(
@@ -152,6 +149,12 @@ def test_the_range_of_16_bit_images_travels_with_the_model(train, tmp_path):
     )
     assert predictor(np.full((64, 64), 803, np.uint16)).image.max() == 50  # alone, it would pass for 10 bits
 
+    for path in data.glob("val/*.png"):
+        cv2.imwrite(str(path), cv2.imread(str(path), cv2.IMREAD_UNCHANGED) * 16)
+    again = ["train", "--eval-only", "OUTPUT_DIR", str(train.output)]
+    assert (main(again), main([*again, "GIOU.PIXEL_RANGE", "[0.0, 65535.0]"])) == (1, 0)
+    assert main(["predict", str(train.output), str(data / "val"), "--output", str(tmp_path / "out")]) == 1
+
 
 def test_a_registered_set_keeps_detectron2s_order_of_classes(shapes, tmp_path):
     from detectron2.data import DatasetCatalog
@@ -217,3 +220,22 @@ def test_a_warm_hub_cache_needs_no_lock(monkeypatch):
     path = PathManager.get_local_path("hf://timm/resnet50.tv_in1k")
     monkeypatch.setattr("giou_rcnn.plugin.hub.FileLock", None)
     assert PathManager.get_local_path("hf://timm/resnet50.tv_in1k") == path
+
+
+@pytest.mark.parametrize(("named", "expected"), [(True, (3,)), (False, (6, 8))])
+def test_the_schedule_follows_a_run_that_is_made_longer_unless_it_was_named(
+    train, monkeypatch, named, expected
+):
+    if not named:
+        monkeypatch.delitem(tiny.NARROW, "SOLVER.STEPS")
+    assert train() == 0
+    assert main(["train", "--resume", "OUTPUT_DIR", str(train.output), "SOLVER.MAX_ITER", "8"]) == 0
+    assert expected == config_of(train).SOLVER.STEPS
+
+
+def test_a_deleted_runs_claims_end_with_it(train):
+    assert train() == 0
+    for path in train.output.glob("[!.]*"):
+        path.unlink()
+    (train.output / "detections.json").write_text("mine")
+    assert (train(), (train.output / "detections.json").read_text()) == (1, "mine")

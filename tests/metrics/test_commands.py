@@ -1,6 +1,8 @@
 """`evaluate` and `compare`, and the files that they read."""
 
 import json
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -211,3 +213,16 @@ def test_json_replaces_only_its_own_unchanged_output(run, truth, tmp_path, comma
     assert link.is_symlink() and json.loads(labels.read_text()) == TRUTH
     scores.write_text("notes")
     assert (run(command, truth, *found, "--json", scores)[0], scores.read_text()) == (1, "notes")
+
+
+def test_json_can_go_down_a_pipe(truth, tmp_path):
+    command = [
+        "-m",
+        "giou_rcnn",
+        "evaluate",
+        truth,
+        save(tmp_path, "a.json", RESULTS),
+        "--json",
+        "/dev/stdout",
+    ]
+    assert b'"bbox_giou": {' in subprocess.check_output([sys.executable, *command])
