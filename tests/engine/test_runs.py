@@ -263,8 +263,8 @@ def test_val_labels_are_never_paired_with_training_pictures(train, tmp_path, cap
     other = ["--val", str(train.shapes / "train.json")]
     assert main(["train", "--eval-only", "--allow-leaks", *other, "OUTPUT_DIR", str(train.output)]) == 0
     assert f"images from {train.shapes / 'train'}\n" in capsys.readouterr().out.split("Saved in")[1]
-    assert train(val=train.shapes / "train.json", output=tmp_path / "flattered") == 0
-    assert "trained on too" in capsys.readouterr().out
+    assert train(val=train.shapes / "train.json", output=tmp_path / "flattered") == 1
+    assert "--allow-leaks" in capsys.readouterr().err
 
 
 def test_eval_only_scores_named_weights_that_the_run_began_from(train, tmp_path):
