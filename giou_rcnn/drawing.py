@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image, ImageDraw
-from pycocotools import mask as coco_mask
 
 from giou_rcnn.data.images import ImageSource, read_image
-from giou_rcnn.data.masks import Patch
+from giou_rcnn.data.masks import Patch, decode_mask
 from giou_rcnn.fonts import font_for
 
 Colour = tuple[int, int, int]
@@ -111,10 +110,8 @@ def _draw_label(draw: ImageDraw.ImageDraw, place: Rectangle, label: str, colour:
 
 
 def _draw_mask(canvas: Image.Image, mask: Any, colour: Colour) -> None:
-    if isinstance(mask, list):
-        mask = coco_mask.merge(coco_mask.frPyObjects(mask, canvas.height, canvas.width))
-    if isinstance(mask, dict):
-        mask = coco_mask.decode(mask)
+    if isinstance(mask, list | dict):
+        mask = decode_mask(mask, canvas.height, canvas.width)
     x, y, pixels = mask if isinstance(mask, Patch) else (0, 0, np.asarray(mask) > 0.5)
     stencil = Image.fromarray(pixels.view(np.uint8))
     if bounds := stencil.getbbox():

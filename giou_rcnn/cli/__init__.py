@@ -17,6 +17,7 @@ from giou_rcnn.errors import OUR_FAULT, UserError
 COMMANDS = {
     "demo": "train on generated shapes and draw the detections",
     "check": "read a labelled data set and report its classes and problems",
+    "convert": "write labels in another format",
     "train": "train a model, resume a run, or score its weights",
     "evaluate": "score saved detections under IoU and GIoU",
     "compare": "tell whether sets of detections differ by more than chance",

@@ -8,15 +8,22 @@ from pathlib import Path
 
 import numpy as np
 
-from giou_rcnn.data import Dataset, read_dataset
+from giou_rcnn.data import Dataset, class_choice, read_dataset
+from giou_rcnn.data.class_choice import refuse_unknown_classes, with_chosen_classes
 from giou_rcnn.data.images import read_dataset_image
+from giou_rcnn.data.messages import tally
 from giou_rcnn.drawing import draw_boxes
 from giou_rcnn.errors import UserError
 from giou_rcnn.outputs import output_file
 
+_FEWEST_OBJECTS, _FEWEST_IMAGES = 10, 5
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", type=Path, help="a COCO json, a VOC split file or a folder of VOC XML")
+    parser.add_argument(
+        "path", type=Path, help="a file or folder of labels: COCO, YOLO, VOC, LabelMe and others"
+    )
+    parser.add_argument("--classes", default="", metavar="LIST", help=class_choice.HELP)
     parser.add_argument("--images", type=Path, metavar="DIR", help="the images' folder, if it is not found")
     parser.add_argument("--labels-only", action="store_true", help="do not look for the images")
     parser.add_argument("--draw", type=Path, metavar="DIR", help="save sample images with their labels here")
@@ -29,13 +36,15 @@ def run(args: argparse.Namespace) -> None:
     if args.samples < 1:
         raise UserError("--samples must be 1 or more.")
     dataset = read_dataset(args.path, args.images, check_images=not args.labels_only)
+    refuse_unknown_classes(args.classes, [dataset])
+    dataset = with_chosen_classes(dataset, args.classes)
     print(*_overview(dataset), sep="\n")
     if not args.labels_only:
         print(f"  folder   {dataset.image_folder}")
     if dataset.pixel_range:
         print("  pixels   {:g} is black and {:g} is white".format(*dataset.pixel_range))
     if dataset.labelled:
-        print("", *_class_table(dataset), sep="\n")
+        print("", *_class_table(dataset), *_rare_classes(dataset), sep="\n")
     print("\nProblems:" if dataset.problems else "\nNo problems found.")
     for problem in dataset.problems:
         print(f"  - {problem}")
@@ -57,6 +66,8 @@ def _overview(dataset: Dataset) -> list[str]:
             f"{dataset.crowd.sum():,} crowd, {dataset.difficult.sum():,} difficult or ignored"
         )
         rows["masks"] = dataset.mask_format or "none"
+        if dataset.rotated_boxes is not None:
+            rows["boxes"] = "rotated; training and scoring use the upright box around each"
     else:
         rows["objects"] = "no labels: fit for prediction, but not for training or scoring"
     return [str(dataset.source), *(f"  {name:<8} {value}" for name, value in rows.items())]
@@ -69,6 +80,14 @@ def _class_table(dataset: Dataset) -> list[str]:
         owners = dataset.image_index[dataset.class_index == index]
         lines.append(f"  {name:<{width}} {category:>6} {len(owners):>9,} {len(np.unique(owners)):>9,}")
     return lines
+
+
+def _rare_classes(dataset: Dataset) -> list[str]:
+    classes = range(len(dataset.class_names))
+    owners = [dataset.image_index[dataset.trainable & (dataset.class_index == index)] for index in classes]
+    rare = [len(own) < _FEWEST_OBJECTS or len(set(own)) < _FEWEST_IMAGES for own in owners]
+    what = f"\nToo rare to learn or to score, with under {_FEWEST_OBJECTS} objects or {_FEWEST_IMAGES} images"
+    return tally(what, rare, dataset.class_names.__getitem__)
 
 
 def _samples(dataset: Dataset, count: int) -> list[int]:

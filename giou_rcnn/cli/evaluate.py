@@ -10,6 +10,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from giou_rcnn.data import class_choice
+from giou_rcnn.data.class_choice import refuse_unknown_classes, with_chosen_classes
+from giou_rcnn.data.reading import with_split
 from giou_rcnn.errors import UserError
 from giou_rcnn.files import as_json
 from giou_rcnn.outputs import check_output_file, output_file
@@ -38,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
 
 def add_scoring_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "truth", type=Path, metavar="GROUND_TRUTH", help="COCO json, or a VOC folder or split file"
+        "truth", type=Path, metavar="GROUND_TRUTH", help="labels in any format that `check` reads"
     )
     parser.add_argument(
         "--protocol",
@@ -51,6 +54,7 @@ def add_scoring_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="per image and class (default: 100 under coco, more on crowded data; no limit under voc)",
     )
+    parser.add_argument("--classes", default="", metavar="LIST", help=class_choice.HELP)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the numbers, unrounded")
 
 
@@ -60,7 +64,7 @@ def read_truth(args: argparse.Namespace, command: str, detection_paths: Sequence
     if args.json:
         check_output_file(args.json, command, [args.truth, *detection_paths])
     try:
-        dataset = read_dataset(args.truth, check_images=False)
+        dataset = read_dataset(with_split(str(args.truth), "val"), check_images=False)
     except UserError as error:
         try:
             read_dataset(detection_paths[0], check_images=False)
@@ -68,6 +72,8 @@ def read_truth(args: argparse.Namespace, command: str, detection_paths: Sequence
             raise error from None
         cause = str(error).partition(" Accepted: ")[0]
         raise UserError(f"{cause} Are the arguments swapped? The ground truth comes first.") from None
+    refuse_unknown_classes(args.classes, [dataset])
+    dataset = with_chosen_classes(dataset, args.classes)
     for problem in dataset.problems:
         print(f"warning: {problem}", file=sys.stderr)
     return dataset

@@ -12,6 +12,9 @@ import argparse
 import sys
 from pathlib import Path
 
+from giou_rcnn.cli.convert import write_as
+from giou_rcnn.conversion import WRITABLE
+from giou_rcnn.data import read_dataset
 from giou_rcnn.data.messages import first_few
 from giou_rcnn.errors import UserError
 from giou_rcnn.plugin.registration import register
@@ -45,6 +48,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--min-score", type=float, default=0.5, metavar="S", help="keep scores above this (default: 0.5)"
     )
     parser.add_argument("--batch-size", type=int, default=4, metavar="N", help="images a pass (default: 4)")
+    parser.add_argument(
+        "--format", choices=WRITABLE, help="also write them as labels, in a subfolder of that name"
+    )
     parser.add_argument("--no-draw", action="store_true", help="write detections.json only")
 
 
@@ -68,6 +74,9 @@ def run(args: argparse.Namespace) -> None:
     )
     if outcome.images and not args.no_draw:
         print(f"Drawn images: {args.output / DRAWINGS}")
+    if args.format and outcome.images:
+        found = read_dataset(args.output / DETECTIONS, check_images=False)
+        write_as(found, args.format, args.output / args.format, [], with_images=True)
     if skipped := [f"{each['file_name']} ({each['reason']})" for each in outcome.skipped]:
         print(f"warning: passed over ({len(skipped):,}): {first_few(skipped)}", file=sys.stderr)
     if names := [image["file_name"] for image in outcome.unreadable]:

@@ -15,11 +15,14 @@ def add_giou_config(cfg: CfgNode) -> None:
     cfg.GIOU.ACCUMULATION_STEPS = 1  # micro-batches that each process splits its share of a batch into
     cfg.GIOU.IMAGES = ""  # where the training images are, if not in a usual place
     cfg.GIOU.VAL_IMAGES = ""
+    cfg.GIOU.CLASSES = ""  # what --classes says
     cfg.GIOU.CLASS_NAMES = []  # filled in from the data
     cfg.GIOU.PIXEL_RANGE = []  # black and white in 16-bit or float images; filled in from the data
     cfg.GIOU.ALLOW_LEAKS = False  # score on pictures that are also trained on
     cfg.GIOU.KEEP_CHECKPOINTS = 2  # periodic ones; -1 keeps them all
     cfg.GIOU.STEPS_FOLLOW_LENGTH = False  # filled in: whether SOLVER.STEPS came from a shipped config
+    cfg.GIOU.OPTIMIZER = "sgd"  # or adamw
+    cfg.GIOU.BACKBONE_LR_FACTOR = 1.0  # AdamW's rate for the pretrained layers, as a share of SOLVER.BASE_LR
     for family in FAMILIES.values():
         family.add_defaults(cfg)
 

@@ -11,8 +11,9 @@ from giou_rcnn.data import masks
 from giou_rcnn.data.dataset import Dataset
 from giou_rcnn.data.image_checks import check_image_list, with_checked_files
 from giou_rcnn.data.locate import find_images, unlisted_images
-from giou_rcnn.data.messages import tally
+from giou_rcnn.data.messages import tally, tally_of
 from giou_rcnn.data.raw_labels import RawLabels
+from giou_rcnn.data.rotation import corners_of
 from giou_rcnn.errors import UserError
 
 _SLACK = 2  # pixels by which rounding alone may carry a box over the border
@@ -21,13 +22,11 @@ _MOST_MEASURED_MASKS = 50_000
 
 def checked(raw: RawLabels, images: Path | None, check_images: bool) -> Dataset:
     check_image_list(raw.dataset)
-    if check_images:
-        raw = replace(raw, dataset=with_checked_files(raw.dataset, find_images(raw, images)))
+    if raw.headers or check_images:
+        paths = raw.dataset.image_files if raw.headers else find_images(raw, images)
+        raw = replace(raw, dataset=with_checked_files(raw.dataset, paths, raw.headers))
         if raw.covers_folder:
-            others = unlisted_images(raw.dataset.image_files)
-            raw.dataset.problems.extend(
-                tally("images left out, having no label file", [True] * len(others), others.__getitem__)
-            )
+            raw.dataset.problems.extend(tally_of("images left out, having no labels", unlisted_images(paths)))
     with np.errstate(invalid="ignore", over="ignore"):  # NaN and infinite boxes are among what is sought
         return _ObjectChecks(raw).run()
 
@@ -57,9 +56,10 @@ class _ObjectChecks:
         self._take_absent_boxes_from_masks()
         stated = self.boxes.copy()
         self._right_backward_boxes()
+        unturned_sizes = self.boxes[:, 2:].copy()
+        rotated = self._turn_rotated_boxes()
         degenerate = self._find_unusable_boxes()
-        areas = self._areas()
-        self._turn_rotated_boxes()
+        areas = self._areas(unturned_sizes)
         self._compare_boxes_with_masks()
         self._note_classes_of_crowds()
         if dataset.difficult_is_ignore:
@@ -83,6 +83,7 @@ class _ObjectChecks:
             crowd=dataset.crowd[rows],
             difficult=dataset.difficult[rows],
             masks=packed,
+            rotated_boxes=None if rotated is None else rotated[rows],
             stated_boxes=stated[rows],
             degenerate=degenerate[rows],
             left_out={what: count for what, count in self.left_out.items() if count},
@@ -188,13 +189,16 @@ class _ObjectChecks:
         )
         return flat | outside
 
-    def _turn_rotated_boxes(self) -> None:
-        if self.raw.rotations is not None:
-            rows = (np.nan_to_num(self.raw.rotations) % 180 != 0) & (self.kinds == masks.NO_MASK)
-            angles, sizes = np.radians(self.raw.rotations[rows, None]), self.boxes[rows, 2:]
-            extents = (sizes * np.abs(np.cos(angles)) + sizes[:, ::-1] * np.abs(np.sin(angles))).round(9)
-            self.boxes[rows] = np.hstack([self.boxes[rows, :2] + (sizes - extents) / 2, extents])
-            self._note("rotated boxes replaced by the upright ones around them", rows)
+    def _turn_rotated_boxes(self) -> NDArray[np.float64] | None:
+        """Make `boxes` the upright ones around them. A box that has a mask is already around that."""
+        if self.raw.rotations is None:
+            return None
+        degrees = np.where(self.kinds == masks.NO_MASK, -np.nan_to_num(self.raw.rotations), 0)
+        centres, sizes = self.boxes[:, :2] + self.boxes[:, 2:] / 2, self.boxes[:, 2:]
+        rotated, rows = np.column_stack([centres, sizes, (degrees + 180) % 360 - 180]), degrees % 180 != 0
+        extents = np.ptp(corners_of(rotated[rows]), axis=1).round(9)
+        self.boxes[rows] = np.hstack([centres[rows] - extents / 2, extents])
+        return rotated
 
     def _compare_boxes_with_masks(self) -> None:
         masked = self.keep & (self.kinds != masks.NO_MASK) & ~self.dataset.crowd
@@ -223,9 +227,9 @@ class _ObjectChecks:
         what = "classes whose objects are all marked iscrowd, and so are never trained on or scored"
         self.problems += tally(what, flags, dataset.class_names.__getitem__)
 
-    def _areas(self) -> NDArray[np.float64]:
+    def _areas(self, sizes: NDArray[np.float64]) -> NDArray[np.float64]:
         stated = self.dataset.areas
-        width, height = self.boxes[:, 2], self.boxes[:, 3]
+        width, height = sizes.T
         # The margin is wide so that no honest area, COCO's own included, is touched.
         too_large = (stated > 2 * (width + 1) * (height + 1)) & ~self.dataset.crowd
         impossible = ((stated <= 0) & (width * height > 0)) | too_large

@@ -4,10 +4,11 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import count
+from itertools import compress, count
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, Self
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -33,6 +34,9 @@ class Dataset(GroundTruth):
     category_ids: list[Id]  # what the file calls each class; a detections file uses these
     image_files: list[str]  # paths that open, once the images have been looked for
     image_sizes: NDArray[np.int64] = field()  # always there, but 0 if neither stated nor measured
+    rotated_boxes: NDArray[np.float64] | None = None  # as in rotation.py; `boxes` are around them
+    # Of each class that was renamed, merged or dropped: its id, its name, and its index now or None.
+    former_classes: Sequence[tuple[Id, str, int | None]] = ()
     stated_boxes: NDArray[np.float64] | None = None  # where `boxes` are not simply what the file says
     degenerate: NDArray[np.bool_] | None = None  # (objects,): without area, or outside the image
     value_span: PixelRange | None = None  # the least and the greatest value in images that are not 8-bit
@@ -68,6 +72,34 @@ class Dataset(GroundTruth):
         start, stop = np.searchsorted(self.image_index, (image, image + 1))
         return slice(int(start), int(stop))
 
+    def with_objects(self, rows: NDArray[np.bool_]) -> Self:
+        names = (
+            "image_index",
+            "class_index",
+            "boxes",
+            "areas",
+            "crowd",
+            "difficult",
+            "rotated_boxes",
+            "stated_boxes",
+            "degenerate",
+        )
+        columns: Any = {name: column[rows] for name in names if (column := getattr(self, name)) is not None}
+        if self.masks is not None:
+            texts = [msgspec.json.encode(self.masks[row]) for row in np.flatnonzero(rows).tolist()]
+            columns["masks"] = PackedMasks(texts, kinds) if (kinds := self.mask_kinds[rows]).any() else None
+        return replace(self, **columns)
+
+    def with_images(self, kept: NDArray[np.bool_]) -> Self:
+        fewer = self.with_objects(kept[self.image_index])
+        return replace(
+            fewer,
+            image_ids=list(compress(self.image_ids, kept)),
+            image_files=list(compress(self.image_files, kept)),
+            image_sizes=self.image_sizes[kept],
+            image_index=(kept.cumsum() - 1)[fewer.image_index],
+        )
+
     def with_classes(self, names: Sequence[str]) -> "Dataset":
         """The same objects, with classes numbered as in `names`, such as a model's."""
         position = {name: index for index, name in enumerate(names)}
@@ -81,7 +113,8 @@ class Dataset(GroundTruth):
                 "correct the spelling, or train on data that lists them."
             )
         own_ids = dict(zip(own, self.category_ids, strict=True))
-        highest = max((int(each) for each in self.category_ids if str(each).isdecimal()), default=0)
+        known_ids = [*self.category_ids, *(own_id for own_id, _, _ in self.former_classes)]
+        highest = max((int(each) for each in known_ids if str(each).isdecimal()), default=0)
         fresh_ids = count(highest + 1)
         renumbered = np.array([position.get(name, -1) for name in own], dtype=np.int64)
         return replace(
@@ -89,4 +122,8 @@ class Dataset(GroundTruth):
             class_names=list(names),
             category_ids=[own_ids[name] if name in own_ids else next(fresh_ids) for name in names],
             class_index=renumbered[self.class_index],
+            former_classes=[
+                (own_id, name, None if index is None or renumbered[index] < 0 else int(renumbered[index]))
+                for own_id, name, index in self.former_classes
+            ],
         )

@@ -26,6 +26,7 @@ from giou_rcnn.data.pairing import (
     FOREIGN,
     check_class_name,
     check_own_ids,
+    classes_by_id,
     describe_image,
     known_positions,
     pair_classes,
@@ -99,7 +100,7 @@ def write_coco_results(path: Path, detections: Detections, dataset: Dataset) -> 
 
 def _read_json(path: Path, dataset: Dataset) -> Detections:
     limits.check_size(path, limits.MAX_DETECTIONS_BYTES)
-    images, classes = IdIndex.of(dataset.image_ids), IdIndex.of(dataset.category_ids)
+    images, classes = IdIndex.of(dataset.image_ids), classes_by_id(dataset)
     image_index, class_index, scores, boxes = [], [], [], []
     masks: list[Any] = []
     left_out: Counter[str] = Counter()

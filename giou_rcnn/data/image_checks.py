@@ -1,8 +1,10 @@
 """Check a data set's list of images, and the files themselves."""
 
 from collections import Counter
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -33,9 +35,11 @@ def check_image_list(dataset: Dataset) -> None:
         )
 
 
-def with_checked_files(dataset: Dataset, paths: list[str]) -> Dataset:
+def with_checked_files(
+    dataset: Dataset, paths: list[str], headers: Sequence[Header] | None = None
+) -> Dataset:
     """The data set with these image files, whose sizes confirm the stated ones or fill in for them."""
-    headers = _probe_all(dataset, paths)
+    headers = headers or probe_all(dataset.source, paths)
     upright = np.array([header.upright_size for header in headers], dtype=np.int64)
     stored = np.array([header.stored_size for header in headers], dtype=np.int64)
     stated = dataset.image_sizes
@@ -74,7 +78,7 @@ def with_checked_files(dataset: Dataset, paths: list[str]) -> Dataset:
     )
 
 
-def _probe_all(dataset: Dataset, paths: list[str]) -> list[Header]:
+def probe_all(source: Path, paths: list[str]) -> list[Header]:
     def probe(path: str) -> Header | UserError:
         try:
             return probe_image(path)
@@ -85,5 +89,5 @@ def _probe_all(dataset: Dataset, paths: list[str]) -> list[Header]:
     with ThreadPoolExecutor(_THREADS) as pool:
         results = [each for done in pool.map(lambda chunk: list(map(probe, chunk)), chunks) for each in done]
     if failures := [each for each in results if isinstance(each, UserError)]:
-        raise UserError(f"{dataset.source}: unreadable images ({len(failures):,}): {first_few(failures)}")
+        raise UserError(f"{source}: unreadable images ({len(failures):,}): {first_few(failures)}")
     return [each for each in results if isinstance(each, Header)]

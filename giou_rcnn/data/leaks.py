@@ -6,6 +6,7 @@ A perceptual hash proposes candidates, and the pixels confirm them: frames of a 
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -13,11 +14,12 @@ import imagehash
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageFilter
+from scipy.cluster.hierarchy import DisjointSet
 from scipy.spatial import KDTree
 
 from giou_rcnn.data.dataset import Dataset
 from giou_rcnn.data.images import read_reduced
-from giou_rcnn.data.messages import first_few, tally
+from giou_rcnn.data.messages import first_few, tally_of
 from giou_rcnn.errors import UserError
 
 _CANDIDATES = 3
@@ -51,33 +53,58 @@ class _Picture(NamedTuple):
         return [(number, band.tobytes()) for number, band in enumerate(self.bits.reshape(_BANDS, -1))]
 
 
+class _Index:
+    def __init__(self, pictures: Sequence[_Picture]) -> None:
+        self._pictures, self._by_band = pictures, defaultdict(list)
+        for position, picture in enumerate(pictures):
+            for band in picture.bands():
+                self._by_band[band].append(position)
+        self._sketches = KDTree(np.array([picture.sketch for picture in pictures]))
+
+    def candidates(self, picture: _Picture) -> list[_Picture]:
+        """Those whose hash is close, the closest first."""
+        bands = [self._by_band.get(band, []) for band in picture.bands()]
+        found = {position for band in bands if len(band) <= _CROWDED_BAND for position in band}
+        if any(len(band) > _CROWDED_BAND for band in bands):
+            found.update(self._sketches.query(picture.sketch, _CROWDED_BAND, eps=0.5)[1].tolist())
+        ranked = sorted((_distance(picture, self._pictures[position]), position) for position in found)
+        return [
+            self._pictures[position] for (changed, _), position in ranked if changed <= _MOST_CHANGED_BITS
+        ]
+
+
 def shared_images(dataset: Dataset, others: Sequence[Dataset]) -> list[SharedImage]:
     """At most one entry for each image of `dataset`. Blank images are passed over: they teach nothing."""
-    if not others:
-        return []
     with ThreadPoolExecutor(8) as pool:
-        known = [picture for other in others for picture in _pictures(other, pool)]
-        if not known:
+        if not (known := [picture for other in others for picture in _pictures(other, pool)]):
             return []
-        files, by_band = {picture.file for picture in known}, defaultdict(list)
-        for position, picture in enumerate(known):
-            for band in picture.bands():
-                by_band[band].append(position)
-        look_alikes = KDTree(np.array([picture.sketch for picture in known]))
+        files, index = {picture.file for picture in known}, _Index(known)
 
         def look_up(picture: _Picture) -> SharedImage | None:
             if picture.file in files:
                 return SharedImage(picture.file, picture.file, True)
-            bands = [by_band.get(band, []) for band in picture.bands()]
-            found = {position for band in bands if len(band) <= _CROWDED_BAND for position in band}
-            if any(len(band) > _CROWDED_BAND for band in bands):
-                found.update(look_alikes.query(picture.sketch, _CROWDED_BAND, eps=0.5)[1].tolist())
-            ranked = sorted((_distance(picture, known[position]), position) for position in found)
-            close = [known[position] for (changed, _), position in ranked if changed <= _MOST_CHANGED_BITS]
-            confirmed = filter(None, (_confirm(picture, other) for other in close[:_CANDIDATES]))
+            close = index.candidates(picture)[:_CANDIDATES]
+            confirmed = filter(None, (_confirm(picture, other) for other in close))
             return max(confirmed, key=attrgetter("is_copy"), default=None)
 
         return list(filter(None, pool.map(look_up, _pictures(dataset, pool))))
+
+
+def alike_within(dataset: Dataset) -> list[SharedImage]:
+    """Enough pairs to link each image to all its copies and near copies."""
+    with ThreadPoolExecutor(8) as pool:
+        if not (pictures := _pictures(dataset, pool)):
+            return []
+    index, copies, pairs = _Index(pictures), DisjointSet(dataset.image_files), []
+    for picture in pictures:
+        unlinked = (
+            each for each in index.candidates(picture) if not copies.connected(picture.file, each.file)
+        )
+        for pair in filter(None, (_confirm(picture, other) for other in islice(unlinked, _CANDIDATES))):
+            pairs.append(pair)
+            if pair.is_copy:
+                copies.merge(pair.file, pair.other_file)
+    return pairs
 
 
 def _pictures(dataset: Dataset, pool: ThreadPoolExecutor) -> list[_Picture]:
@@ -144,4 +171,4 @@ def check_held_out(dataset: Dataset, others: Sequence[Dataset], role: str) -> li
             + "Remove them from one side, or add --allow-leaks to score on them anyway."
         )
     what = f"images of {dataset.source} that are near copies of {role}'s, which may flatter its scores"
-    return tally(what, [True] * len(shared), lambda row: str(shared[row]))
+    return tally_of(what, shared)

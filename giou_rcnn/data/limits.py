@@ -1,5 +1,6 @@
 """Sizes past which input is refused before it is loaded."""
 
+import os
 from pathlib import Path
 
 from giou_rcnn.errors import UserError
@@ -10,12 +11,12 @@ MAX_TEXT_BYTES = 64 * 2**20  # one VOC XML or split file
 MAX_PIXELS = 175_000_000  # just under the size at which Pillow itself refuses
 
 
-def check_size(path: Path, limit: int) -> None:
-    size = path.stat().st_size
-    if size > limit:
+def check_size(path: Path | str, limit: int) -> None:
+    if (size := os.stat(path).st_size) > limit:  # noqa: PTH116 - a Path for each of 100,000 files is slow
         raise UserError(f"{path}: {size / 2**20:,.0f} MiB is over the limit of {limit / 2**20:,.0f} MiB.")
 
 
-def read_within(path: Path, limit: int) -> bytes:
+def read_within(path: Path | str, limit: int) -> bytes:
     check_size(path, limit)
-    return path.read_bytes()
+    with open(path, "rb", buffering=0) as stream:  # noqa: PTH123
+        return stream.read()

@@ -17,7 +17,7 @@ _SAMPLE = 50  # names that each candidate folder is tried with
 
 def files_in(folder: Path, suffix: str) -> list[Path]:
     """The files with this suffix in any case, without hidden ones such as macOS's `._name`."""
-    names = sorted(name for name in _names_in(folder) if name.lower().endswith(suffix) and name[0] != ".")
+    names = sorted(name for name in names_in(folder) if name.lower().endswith(suffix) and name[0] != ".")
     return [folder / name for name in names]
 
 
@@ -25,7 +25,7 @@ def subfolder(folder: Path, name: str) -> Path:
     """`folder / name`, in the case that it has on disk."""
     if (folder / name).is_dir():
         return folder / name
-    return folder / next((each for each in _names_in(folder) if each.lower() == name.lower()), name)
+    return folder / next((each for each in names_in(folder) if each.lower() == name.lower()), name)
 
 
 def usual_folders(labels_folder: Path, splits: Iterable[str]) -> list[Path]:
@@ -42,7 +42,7 @@ def usual_folders(labels_folder: Path, splits: Iterable[str]) -> list[Path]:
             rf"(?:{'|'.join(map(re.escape, splits))})[_-]?(\d+|id|idation)"
         )  # val2017, valid
         folders += [
-            each / name for each in shared for name in sorted(_names_in(each)) if numbered.fullmatch(name)
+            each / name for each in shared for name in sorted(names_in(each)) if numbered.fullmatch(name)
         ]
         folders += shared
     return [folder for folder in dict.fromkeys(folders) if folder.is_dir()]
@@ -106,7 +106,7 @@ class _Finder:
 
     def _listing(self, folder: str) -> tuple[set[str], dict[str, str]]:
         if folder not in self._listings:
-            names = _names_in(folder)
+            names = names_in(folder)
             loose: dict[str, str] = {}
             for name in names:
                 if name.rpartition(".")[2].lower() in IMAGE_SUFFIXES:
@@ -116,7 +116,7 @@ class _Finder:
         return self._listings[folder]
 
 
-def _names_in(folder: Path | str) -> list[str]:
+def names_in(folder: Path | str) -> list[str]:
     try:
         return os.listdir(folder)  # noqa: PTH208 - a Path for each of 100,000 images is slow
     except (OSError, ValueError):
@@ -126,5 +126,5 @@ def _names_in(folder: Path | str) -> list[str]:
 def unlisted_images(paths: Sequence[str]) -> list[str]:
     """The other images in the folders that hold these."""
     folders = sorted({path.rpartition("/")[0] for path in paths})
-    beside = (f"{folder}/{name}" for folder in folders for name in _names_in(folder) if is_image_name(name))
+    beside = (f"{folder}/{name}" for folder in folders for name in names_in(folder) if is_image_name(name))
     return sorted(set(beside) - set(paths))

@@ -152,3 +152,8 @@ class Patch(NamedTuple):
         counts = (runs if runs[-1] else runs[:-1]).tolist()
         packed = coco_mask.frPyObjects({"size": [height, width], "counts": counts}, height, width)
         return {"size": [height, width], "counts": packed["counts"].decode()}
+
+
+def decode_mask(mask: Any, height: int, width: int) -> NDArray[np.bool_]:
+    rle = coco_mask.merge(coco_mask.frPyObjects(mask, height, width)) if isinstance(mask, list) else mask
+    return coco_mask.decode(rle).astype(bool)

@@ -16,3 +16,10 @@ def tally(what: str, flags: ArrayLike, name: Callable[[int], str]) -> list[str]:
     """A line that counts and names the flagged records, or no line if there are none."""
     flagged = np.flatnonzero(flags).tolist()
     return [f"{what} ({len(flagged):,}): {first_few(flagged, name=name)}"] if flagged else []
+
+
+def tally_of(what: str, items: Sequence[Any]) -> list[str]:
+    return tally(what, [True] * len(items), lambda row: str(items[row]))
+
+
+NOT_OBJECTS = "shapes passed over, as they outline no object"

@@ -65,11 +65,23 @@ def turn_to_undo(entry: Entry, dataset: Dataset, image: int) -> int:
     )
 
 
+def classes_by_id(dataset: Dataset) -> IdIndex:
+    former = [(own, FOREIGN if index is None else index) for own, _, index in dataset.former_classes]
+    return IdIndex([*former, *IdIndex.of(dataset.category_ids).items()])
+
+
+def _classes_by_name(dataset: Dataset) -> dict[str, int]:
+    former = {
+        class_key(name): FOREIGN if index is None else index for _, name, index in dataset.former_classes
+    }
+    return former | {class_key(name): index for index, name in enumerate(dataset.class_names)}
+
+
 def pair_classes(entries: list[Entry], dataset: Dataset) -> IdIndex:
     """A class that the ground truth lacks gets FOREIGN."""
     if not entries or any("name" not in entry for entry in entries):
-        return IdIndex.of(dataset.category_ids)
-    position = {class_key(name): index for index, name in enumerate(dataset.class_names)}
+        return classes_by_id(dataset)
+    position = _classes_by_name(dataset)
     pairs = [(entry["id"], position.get(class_key(entry["name"]), FOREIGN)) for entry in entries]
     if all(index == FOREIGN for _, index in pairs):
         names = first_few([entry["name"] for entry in entries])
@@ -93,12 +105,12 @@ def pair_classes(entries: list[Entry], dataset: Dataset) -> IdIndex:
 def check_class_name(category_id: Any, name: str | int, index: int, dataset: Dataset) -> int:
     """The class of a detection that states both an id, which led to `index`, and a name."""
     stated = class_key(name)
-    if index >= 0 and class_key(dataset.class_names[index]) != stated:
+    if index >= 0 and _classes_by_name(dataset).get(stated) != index:
         raise UserError(
             f"a detection has category_id {category_id!r} and category_name {name!r}, "
             f"but that id stands for {dataset.class_names[index]!r}"
         )
-    return FOREIGN if index < 0 and stated not in map(class_key, dataset.class_names) else index
+    return FOREIGN if index < 0 and _classes_by_name(dataset).get(stated, FOREIGN) == FOREIGN else index
 
 
 def known_positions(values: list[Any], lookup: IdIndex, noun: str, ids: Sequence[Id]) -> NDArray[np.int64]:

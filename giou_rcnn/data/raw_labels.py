@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from giou_rcnn.data.dataset import Dataset
+from giou_rcnn.data.images import Header
 from giou_rcnn.data.masks import Text
 from giou_rcnn.errors import UserError
 
@@ -25,7 +26,8 @@ class RawLabels:
     image_folders: Sequence[Path]  # where this format keeps its images, likeliest first
     segmentations: Sequence[Text] | None = None  # per object, as JSON
     other_image_names: Sequence[str] | None = None  # per image, tried if its first name finds nothing
-    rotations: NDArray[np.float64] | None = None  # per object, degrees about its box's centre
+    rotations: NDArray[np.float64] | None = None  # per object, degrees clockwise about its box's centre
+    headers: Sequence[Header] | None = None  # per image, if the reader has had to find and open them
     covers_folder: bool = False  # every image beside the listed ones would be expected to have labels
     inclusive_corners: bool = False  # the file counts both end pixels, so the reader added 1 to each size
     states_sizes: bool = False  # the file gives width and height, where people often write the far corner

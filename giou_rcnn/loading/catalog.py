@@ -8,6 +8,7 @@ from typing import Any
 from detectron2.data import DatasetCatalog, MetadataCatalog
 
 from giou_rcnn.data import Dataset, from_records, read_dataset
+from giou_rcnn.data.class_choice import with_chosen_classes
 from giou_rcnn.data.ids import IdIndex
 from giou_rcnn.data.messages import first_few
 from giou_rcnn.errors import UserError
@@ -17,8 +18,12 @@ def is_registered(name: str) -> bool:
     return name in DatasetCatalog
 
 
-def load_dataset(name: str, images: str = "") -> Dataset:
+def load_dataset(name: str, images: str = "", classes: str = "") -> Dataset:
     """A data set by its name in Detectron2's catalog, or by the path of its labels."""
+    return with_chosen_classes(_load(name, images), classes)
+
+
+def _load(name: str, images: str) -> Dataset:
     folder = Path(images) if images else None
     if not is_registered(name):
         return read_dataset(Path(name), folder)

@@ -10,6 +10,7 @@ from typing import Self
 from detectron2.config import CfgNode
 
 from giou_rcnn.data import Dataset
+from giou_rcnn.data.class_choice import refuse_unknown_classes
 from giou_rcnn.data.identity import loose_name
 from giou_rcnn.data.masks import PackedMasks
 from giou_rcnn.data.pixel_range import UNMEASURED, PixelRange, range_to_use
@@ -50,7 +51,9 @@ class JobData:
         for d in (*self.train, *self.test.values()):
             start = len(d.image_folder)
             names = [loose_name(file[start:]) for file in d.image_files]
-            digest.update(ascii(names).encode() + d.boxes.tobytes())
+            digest.update(
+                ascii(names).encode() + (d.boxes if d.rotated_boxes is None else d.rotated_boxes).tobytes()
+            )
         return digest.hexdigest()
 
     @property
@@ -69,8 +72,8 @@ class JobData:
         return replace(self, train=list(map(changed, self.train)), test=test)
 
 
-def _read(role: str, name: str, images: str) -> Dataset:
-    dataset = load_dataset(name, images)
+def _read(role: str, name: str, images: str, classes: str) -> Dataset:
+    dataset = load_dataset(name, images, classes)
     counts = f"{len(dataset.boxes)} objects in {len(dataset.image_ids)} images"
     logger.info("%s: %s, %s from %s", role, name, counts, dataset.image_folder)
     for problem in dataset.problems:
@@ -84,8 +87,10 @@ def read_job_data(
     cfg: CfgNode, train_names: Sequence[str], known_classes: Sequence[str], *, may_change_classes: bool
 ) -> JobData:
     """`known_classes` are a checkpoint's. Their order is kept where the data has the same ones."""
-    train = [_read("Train", name, cfg.GIOU.IMAGES) for name in train_names]
-    test = {name: _read("Val", name, cfg.GIOU.VAL_IMAGES) for name in cfg.DATASETS.TEST}
+    train = [_read("Train", name, cfg.GIOU.IMAGES, cfg.GIOU.CLASSES) for name in train_names]
+    test = {name: _read("Val", name, cfg.GIOU.VAL_IMAGES, cfg.GIOU.CLASSES) for name in cfg.DATASETS.TEST}
+    if train:
+        refuse_unknown_classes(cfg.GIOU.CLASSES, [*train, *test.values()])
     names = list(dict.fromkeys(name for dataset in train or test.values() for name in dataset.class_names))
     suits = set(known_classes) == set(names) or not may_change_classes
     if known_classes and suits:

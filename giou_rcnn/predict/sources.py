@@ -59,6 +59,7 @@ def _files_under(folder: Path) -> Iterator[Path]:
     """With the links to folders, which are not followed. Without what is hidden, or our own output."""
     for parent, folders, files in os.walk(folder, onerror=_refuse_folder):
         ours = set(Record(Path(parent), "predict").entries())
+        ours |= {name for name in folders if ours and Record(Path(parent, name), "convert").entries()}
         if DETECTIONS in files and RECORD not in files:  # release 4cb9b70 kept no record
             ours = {DRAWINGS}
         folders[:] = sorted(name for name in folders if name[0] != "." and name not in ours)

@@ -123,4 +123,4 @@ def test_voc_files_in_subfolders_are_read(tmp_path, labels):
 
 def test_an_image_without_an_xml_file_is_named(coco, tmp_path):
     (tmp_path / "a.xml").write_text(XML.format(1, 1, 20, 20))
-    assert read_dataset(tmp_path).problems == [f"images left out, having no label file (1): {tmp_path}/b.jpg"]
+    assert read_dataset(tmp_path).problems == [f"images left out, having no labels (1): {tmp_path}/b.jpg"]

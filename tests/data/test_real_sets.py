@@ -72,8 +72,8 @@ def test_voc2007_agrees_with_its_conversion_to_coco(real_data):
         ("exports/roboflow_voc --labels-only", 0, "sign_oneway_left"),
         ("exports/handmade_coco/coco_dets.json --labels-only", 0, "may be detections"),
         ("exports/makesense_coco", 1, "--images"),
-        ("exports/cvat_native_xml", 1, "Accepted:"),
-        ("exports/labelme_native", 1, "Accepted:"),
+        ("exports/cvat_native_xml", 1, "98 of 100 images"),
+        ("exports/labelme_native", 0, "LabelMe"),
         ("bccd", 1, "name one"),
     ],
 )

@@ -86,7 +86,7 @@ def measure(reader: str, path: Path) -> tuple[float, float, int]:
     return seconds, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024, objects
 
 
-def _in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
+def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 
@@ -100,11 +100,11 @@ def main(argv: Sequence[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         path = args.file or Path(folder) / "instances.json"
         if not args.file:
-            _in_fresh_process(generate, path, args.images)
+            in_fresh_process(generate, path, args.images)
         print(f"{path.name}: {path.stat().st_size / 2**20:,.0f} MiB")
         results = []
         for reader in READERS:
-            runs = [_in_fresh_process(measure, reader, path) for _ in range(args.repeats)]
+            runs = [in_fresh_process(measure, reader, path) for _ in range(args.repeats)]
             seconds, memory, objects = map(statistics.median, zip(*runs, strict=True))
             print(f"{reader:<26} {seconds:6.1f} s {memory:7,.0f} MiB {objects:9,.0f} objects", flush=True)
             results.append((seconds, max(memory, 1)))

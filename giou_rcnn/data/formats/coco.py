@@ -4,9 +4,10 @@ import json
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
@@ -14,12 +15,15 @@ import numpy as np
 from giou_rcnn.data import limits
 from giou_rcnn.data.columns import Id
 from giou_rcnn.data.dataset import Dataset
+from giou_rcnn.data.formats.shapes import mentions
+from giou_rcnn.data.formats.writing import Files
 from giou_rcnn.data.ids import IdIndex, id_order
 from giou_rcnn.data.locate import files_in, subfolder, usual_folders
 from giou_rcnn.data.masks import NULL
 from giou_rcnn.data.messages import first_few
 from giou_rcnn.data.raw_labels import RawLabels, WrongFormat
 from giou_rcnn.errors import UserError
+from giou_rcnn.files import as_json, as_text
 
 _Side = Annotated[float, msgspec.Meta(ge=0, le=limits.MAX_PIXELS)]
 _NO_BOX = (None,) * 4
@@ -52,17 +56,26 @@ class Category(msgspec.Struct):
     supercategory: Any = None
 
 
+class _Scoring(msgspec.Struct):
+    """What `write` adds, so that labels from another format are scored as they were there."""
+
+    protocol: Literal["coco", "voc07", "voc"]
+    ignore_means_difficult: bool
+
+
 class _File(msgspec.Struct):
     images: list[Image] | None = None
     annotations: list[Annotation] | None = None
     categories: list[Category] | None = None
+    giou_rcnn: _Scoring | None = None
 
 
 def find(folder: Path) -> list[Path]:
-    return [*files_in(folder, ".json"), *files_in(subfolder(folder, "annotations"), ".json")]
+    files = [*files_in(folder, ".json"), *files_in(subfolder(folder, "annotations"), ".json")]
+    return [file for file in files[:50] if mentions(file, '"image_id"', '"file_name"', '"coco_url"')]
 
 
-def read(path: Path) -> RawLabels:
+def read(path: Path, images_folder: Path | None) -> RawLabels:
     file = _decode(path)
     if file.images is None or file.categories is None:
         missing = "images" if file.images is None else "categories"
@@ -74,7 +87,11 @@ def read(path: Path) -> RawLabels:
     # "instances_train2017" and "image_info_test-dev2017" name the folders train2017 and test2017.
     words = path.stem.replace("test-dev", "test").split("_")
     splits = ["_".join(words[start:]) for start in range(len(words))] + re.split(r"[_.-]", path.stem)
-    return from_lists(path, images, annotations, categories, usual_folders(path.parent, splits))
+    raw = from_lists(path, images, annotations, categories, usual_folders(path.parent, splits))
+    if scoring := file.giou_rcnn:
+        rules: Any = {"protocol": scoring.protocol, "difficult_is_ignore": not scoring.ignore_means_difficult}
+        return replace(raw, dataset=replace(raw.dataset, **rules))
+    return raw
 
 
 def from_lists(
@@ -107,7 +124,7 @@ def from_lists(
     for row in np.flatnonzero(np.fromiter(map(len, boxes), np.int64) != 4)[:1]:
         raise UserError(
             f"{source}: {name_object(row)} has a bbox of {len(boxes[row])} numbers, "
-            "not [x, y, width, height]. Rotated boxes are not supported."
+            "not [x, y, width, height]. Give a rotation as CVAT does, in `attributes`."
         )
     scored = annotations and all(annotation.score is not None for annotation in annotations)
     sizes = np.array([(image.height or 0, image.width or 0) for image in images]).reshape(-1, 2)
@@ -129,7 +146,8 @@ def from_lists(
         difficult_is_ignore=True,
         problems=["every annotation has a score: these may be detections, not labels"] if scored else [],
     )
-    rotations = np.array(list(map(_rotation, column("attributes")))) if any(column("attributes")) else None
+    turns = list(map(_rotation, column("attributes"))) if any(column("attributes")) else []
+    rotations = np.array(turns) if any(turns) else None
     return RawLabels(
         dataset, name_object, image_folders, column("segmentation"), rotations=rotations, states_sizes=True
     )
@@ -190,3 +208,47 @@ def _classes(path: Path, categories: list[Category], used_ids: set[str]) -> list
                 "Classes are matched by name: rename them, or merge them under one id."
             )
     return classes
+
+
+def write(dataset: Dataset, names: Sequence[str]) -> Files:
+    yield "labels.json", as_coco(dataset, [f"images/{name}" for name in names])
+
+
+def as_coco(dataset: Dataset, file_names: Sequence[str]) -> bytes:
+    def numbered(ids: Sequence[Id]) -> Sequence[Id]:
+        return ids if all(isinstance(each, int) for each in ids) else range(1, len(ids) + 1)
+
+    image_ids, category_ids = numbered(dataset.image_ids), numbered(dataset.category_ids)
+    annotations = []
+    for row, box in enumerate(dataset.boxes.tolist()):
+        annotation: dict[str, Any] = {
+            "id": row + 1,
+            "image_id": image_ids[dataset.image_index[row]],
+            "category_id": category_ids[dataset.class_index[row]],
+            "bbox": box,
+            "area": float(dataset.areas[row]),
+            "iscrowd": int(dataset.crowd[row]),
+            "segmentation": (dataset.masks and dataset.masks[row]) or [],
+        }
+        if dataset.difficult[row]:
+            annotation["ignore"] = 1
+        if dataset.rotated_boxes is not None and not annotation["segmentation"]:
+            x, y, width, height, degrees = dataset.rotated_boxes[row].tolist()
+            annotation |= {
+                "bbox": [x - width / 2, y - height / 2, width, height],
+                "attributes": {"rotation": -degrees % 360},
+            }
+        annotations.append(annotation)
+    images = zip(image_ids, file_names, dataset.image_sizes.tolist(), strict=True)
+    content = {
+        "info": {},
+        "giou_rcnn": _Scoring(dataset.protocol, not dataset.difficult_is_ignore),  # type: ignore[arg-type]
+        "images": [
+            {"id": own, "file_name": as_text(name), "height": h, "width": w} for own, name, (h, w) in images
+        ],
+        "categories": [
+            {"id": own, "name": name} for own, name in zip(category_ids, dataset.class_names, strict=True)
+        ],
+        "annotations": annotations,
+    }
+    return as_json(content, indent=0)

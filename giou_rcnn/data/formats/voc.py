@@ -2,24 +2,29 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PureWindowsPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 import numpy as np
 
 from giou_rcnn.data import limits
 from giou_rcnn.data.dataset import Dataset
+from giou_rcnn.data.formats.shapes import read_text
+from giou_rcnn.data.formats.writing import Files, as_line, sheets_of
 from giou_rcnn.data.locate import files_in, subfolder, usual_folders
 from giou_rcnn.data.messages import first_few
 from giou_rcnn.data.raw_labels import RawLabels, WrongFormat
 from giou_rcnn.errors import UserError
+from giou_rcnn.files import as_text
 
 VOC_CLASSES = (
     *("aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow", "diningtable"),
     *("dog", "horse", "motorbike", "person", "pottedplant", "sheep", "sofa", "train", "tvmonitor"),
 )
+_CORNER_TAGS, _ROTATED_TAGS = ("xmin", "ymin", "xmax", "ymax"), ("cx", "cy", "w", "h", "angle")
+LOSES = "crowds", "masks", "empty classes"
 _FLAGS = {"": False, "unspecified": False, "false": False, "no": False, "true": True, "yes": True}
 
 
@@ -27,6 +32,7 @@ class _Object(NamedTuple):
     name: str
     corners: list[float]
     difficult: bool
+    clockwise: float | None = None
 
 
 class _Page(NamedTuple):
@@ -44,7 +50,7 @@ def find(folder: Path) -> list[Path]:
     return files_in(folder / "ImageSets" / "Main", ".txt") or xml_folders
 
 
-def read(path: Path) -> RawLabels:
+def read(path: Path, images: Path | None) -> RawLabels:
     """A split file, a folder of XML files, or one of those."""
     if path.is_file() and path.suffix.lower() == ".txt":
         return _read_split(path)
@@ -55,10 +61,7 @@ def read(path: Path) -> RawLabels:
 
 
 def _read_split(path: Path) -> RawLabels:
-    try:
-        text = limits.read_within(path, limits.MAX_TEXT_BYTES).decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path}: not UTF-8 text: {error}") from None
+    text = read_text(path)
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     near = path.absolute().parents[:3]
     devkit = next((folder.parent for folder in near if folder.name.lower() == "imagesets"), None)
@@ -142,12 +145,16 @@ def _raw_labels(source: Path, folder: Path, ids: list[str], files: Sequence[Path
         protocol="voc07" if year == 2007 else "voc",
     )
     folders = usual_folders(folder, [folder.name, source.stem])
+    turns = [each.clockwise for each in objects]
     other_names = [page.filename for page in pages]
     return RawLabels(
         dataset,
         name_object,
         folders,
         other_image_names=other_names,
+        rotations=np.array([turn or 0 for turn in turns])
+        if any(turn is not None for turn in turns)
+        else None,
         inclusive_corners=True,
         covers_folder=source.is_dir(),
     )
@@ -182,11 +189,17 @@ def _read_page(path: Path) -> _Page:
 
 def _read_object(element: ElementTree.Element) -> _Object:
     name, box = _text(element, "name"), element.find("bndbox")
-    if not name or box is None:
+    rotated = element.find("robndbox")
+    if not name or (box is None and rotated is None):
         raise ValueError(f"has no {'<bndbox>' if name else '<name>'}")
     flag = _text(element, "difficult").lower()
     difficult = _FLAGS[flag] if flag in _FLAGS else _number(element, "difficult") != 0
-    return _Object(name, [_number(box, tag) for tag in ("xmin", "ymin", "xmax", "ymax")], difficult)
+    if rotated is not None:  # roLabelImg's, in plain pixels and radians
+        x, y, width, height, angle = (_number(rotated, tag) for tag in _ROTATED_TAGS)
+        corners = [x - width / 2 + 1, y - height / 2 + 1, x + width / 2, y + height / 2]
+        return _Object(name, corners, difficult, math.degrees(angle))
+    assert box is not None
+    return _Object(name, [_number(box, tag) for tag in _CORNER_TAGS], difficult)
 
 
 def _side(size: ElementTree.Element | None, tag: str) -> int:
@@ -208,3 +221,31 @@ def _number(element: ElementTree.Element, tag: str) -> float:
 
 def _text(element: ElementTree.Element, tag: str) -> str:
     return (element.findtext(tag) or "").strip()
+
+
+def write(dataset: Dataset, names: Sequence[str]) -> Files:
+    def add(parent: ElementTree.Element, tag: str, children: Mapping[str, Any]) -> ElementTree.Element:
+        element = ElementTree.SubElement(parent, tag)
+        for child, value in children.items():
+            # XML has no way to hold control characters.
+            ElementTree.SubElement(element, child).text = re.sub(
+                r"[\x00-\x08\x0b-\x1f]", "?", as_line(value)[:-1]
+            )
+        return element
+
+    for sheet in sheets_of(dataset, names):
+        root = add(
+            ElementTree.Element(""), "annotation", {"filename": as_text(sheet.image.rpartition("/")[2])}
+        )
+        add(root, "size", {"width": sheet.size[1], "height": sheet.size[0], "depth": 3})
+        for item in sheet.items:
+            element = add(root, "object", {"name": item.name, "difficult": int(item.difficult)})
+            x, y, width, height = item.box
+            add(
+                element, "bndbox", dict(zip(_CORNER_TAGS, (x + 1, y + 1, x + width, y + height), strict=True))
+            )
+            if item.rotated is not None:
+                values = *item.rotated[:4], math.radians(-item.rotated[4]) % math.pi
+                add(element, "robndbox", dict(zip(_ROTATED_TAGS, values, strict=True)))
+        ElementTree.indent(root)
+        yield f"Annotations/{sheet.stem}.xml", ElementTree.tostring(root, "utf-8")
