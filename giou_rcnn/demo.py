@@ -30,8 +30,6 @@ def run_demo(output: Path, steps: int) -> Path:
         "INPUT.MIN_SIZE_TEST": IMAGE_SIZE,
         "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE": 64,
         "SOLVER.MAX_ITER": steps,
-        "SOLVER.WARMUP_ITERS": steps // 5,
-        "SOLVER.STEPS": (steps * 4 // 5,),
         "SOLVER.CHECKPOINT_PERIOD": 0,
     }
     run_job(JobRequest(CONFIG, overrides))

@@ -83,8 +83,13 @@ def test_the_zoo_serves_files_and_models_with_pretrained_weights():
     model = model_zoo.get(FASTER, device="cpu").eval()
     assert model.roi_heads.box_predictor.loss_weight == {"loss_box_reg": 10}
 
-    original = resnet50().eval()
-    original.load_state_dict(load_file(hf_hub_download("timm/resnet50.tv_in1k", "model.safetensors")))
+    original, detr = (
+        resnet50().eval(),
+        load_file(hf_hub_download("facebook/detr-resnet-50", "model.safetensors")),
+    )
+    original.load_state_dict(
+        {name.partition("conv_encoder.model.")[2]: value for name, value in detr.items()}, strict=False
+    )
     image = rand(1, 3, 64, 64)
     with no_grad():
         expected = create_feature_extractor(original, ["layer4"])(image)["layer4"]

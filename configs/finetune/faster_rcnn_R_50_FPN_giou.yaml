@@ -1,9 +1,10 @@
-# Your own data on one GPU: pass --train and --val. The paper's learning rate, scaled to a batch of 4.
+# Your own data on one GPU. docs/results.md has what each ingredient is worth.
 _BASE_: ../Base-RCNN-FPN.yaml
 MODEL:
-  WEIGHTS: hf://timm/resnet50.tv_in1k  # brings its own input format, mean, std and stride
+  WEIGHTS: hf://facebook/detr-resnet-50  # trained on COCO; brings its own input format, mean, std and stride
   ROI_BOX_HEAD:
     BBOX_REG_LOSS_TYPE: giou
+    CLS_AGNOSTIC_BBOX_REG: true  # one regressor learns from the objects of every class
     POOLER_SAMPLING_RATIO: 2
   ROI_MASK_HEAD:
     POOLER_SAMPLING_RATIO: 2
@@ -12,11 +13,16 @@ DATASETS:
   TEST: []
 DATALOADER:
   FILTER_EMPTY_ANNOTATIONS: false  # they show the model what is not an object
+GIOU:
+  OPTIMIZER: adamw
+  BACKBONE_LR_FACTOR: 0.15
 SOLVER:
   IMS_PER_BATCH: 4
-  BASE_LR: 0.005
-  WARMUP_ITERS: 200
-  STEPS: [3750, 4600]
+  BASE_LR: 0.0003
+  WEIGHT_DECAY: 0.05
+  LR_SCHEDULER_NAME: WarmupCosineLR
+  WARMUP_ITERS: 250
+  STEPS: [3750, 4600]  # for WarmupMultiStepLR only
   MAX_ITER: 5000
   CHECKPOINT_PERIOD: 1000
 TEST:

@@ -1,7 +1,7 @@
-# Your own data on one GPU, with YOLOv3's head on the pretrained ResNet-50: pass --train and --val.
+# Your own data on one GPU, with YOLOv3's head on the pretrained ResNet-50.
 _BASE_: ../Base-YOLOv3.yaml
 MODEL:
-  WEIGHTS: hf://timm/resnet50.tv_in1k  # brings its own input format, mean, std and stride
+  WEIGHTS: hf://facebook/detr-resnet-50  # trained on COCO; brings its own input format, mean, std and stride
   # For other ResNet weights, Detectron2's defaults in place of Darknet's.
   PIXEL_MEAN: [103.53, 116.28, 123.675]
   PIXEL_STD: [1.0, 1.0, 1.0]
@@ -16,11 +16,16 @@ INPUT:
   FORMAT: BGR
 DATALOADER:
   FILTER_EMPTY_ANNOTATIONS: false  # they show the model what is not an object
+GIOU:
+  OPTIMIZER: adamw
+  BACKBONE_LR_FACTOR: 0.05
 SOLVER:
   IMS_PER_BATCH: 8
-  BASE_LR: 0.0005
+  BASE_LR: 0.001
+  WEIGHT_DECAY: 0.05
+  LR_SCHEDULER_NAME: WarmupCosineLR
   WARMUP_ITERS: 200
-  STEPS: [3750, 4600]
+  STEPS: [3750, 4600]  # for WarmupMultiStepLR only
   MAX_ITER: 5000
   CHECKPOINT_PERIOD: 1000
 TEST:

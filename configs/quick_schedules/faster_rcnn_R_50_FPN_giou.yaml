@@ -1,4 +1,4 @@
-# The whole ResNet-50 model on small images, for a CPU in minutes: pass --train and --val.
+# The whole ResNet-50 model on small images, for a CPU in minutes.
 _BASE_: ../finetune/faster_rcnn_R_50_FPN_giou.yaml
 MODEL:
   RPN:
@@ -14,13 +14,8 @@ DATALOADER:
   NUM_WORKERS: 0
 SOLVER:
   IMS_PER_BATCH: 2
-  BASE_LR: 0.01
-  # That is four times the linear rule's rate, and diverges on ordinary photos unless it is clipped.
-  CLIP_GRADIENTS:
-    ENABLED: true
-    CLIP_TYPE: norm
-    CLIP_VALUE: 1.0
-  WARMUP_ITERS: 37
+  BASE_LR: 0.0003
+  WARMUP_ITERS: 55
   STEPS: [338, 414]
   MAX_ITER: 450
   CHECKPOINT_PERIOD: 150

@@ -17,6 +17,8 @@ from giou_rcnn.outputs import UNFINISHED, Record
 
 logger = logging.getLogger(__name__)
 
+SPLIT = "split"  # the subfolder for labels that the run has split itself
+
 
 def read_whole(path: Path) -> Checkpoint | None:
     """A checkpoint with its tensors left on disk, or None if it is absent or damaged."""

@@ -25,7 +25,7 @@ from giou_rcnn.speed import accelerate
 
 logger = logging.getLogger(__name__)
 
-_PRETRAINED = re.compile(r"(^|\.)(stem|(res|dark)\d\.\d+)\.")
+PRETRAINED_LAYER = re.compile(r"(^|\.)(stem|(res|dark)\d\.\d+)\.")
 _PER_CLASS = re.compile(r"\.(cls_score|bbox_pred|mask_head\.predictor|anchor_outputs)\.")
 # Stored by other Detectron2 versions, or of a head whose absence changes no box.
 _HARMLESS_EXTRA = re.compile(r"cell_anchors|^pixel_(mean|std)$|\.(mask|keypoint)_head\.|num_batches_tracked")
@@ -81,16 +81,18 @@ def load_weights(model: nn.Module, checkpoint: Checkpoint, *, fine_tune: bool, o
     unfit = f"{checkpoint.source} does not fit this model"
     if not fitting:
         raise UserError(f"{unfit}: none of its {len(given)} weights has the name of a layer")
-    if not any(_PRETRAINED.search(name) for name in fitting) and any(map(_PRETRAINED.search, unused)):
+    if not any(PRETRAINED_LAYER.search(name) for name in fitting) and any(
+        map(PRETRAINED_LAYER.search, unused)
+    ):
         raise UserError(f"{unfit}: it has another backbone")
     for name in misshapen:
         if name not in replaced:
             cause = " (the number of classes differs)" if name in per_class else ""
             shapes = f"{tuple(given[name].shape)} there and {tuple(wanted[name].shape)} here"
             raise UserError(f"{unfit}: {name} is {shapes}{cause}")
-    if needed := [name for name in missing if not fine_tune or _PRETRAINED.search(name)]:
+    if needed := [name for name in missing if not fine_tune or PRETRAINED_LAYER.search(name)]:
         raise UserError(f"{unfit}: it has no weights for {_layers(needed)}")
-    if surplus := [name for name in unused if not fine_tune or _PRETRAINED.search(name)]:
+    if surplus := [name for name in unused if not fine_tune or PRETRAINED_LAYER.search(name)]:
         raise UserError(f"{unfit}: the model has no place for {_layers(surplus)}")
 
     model.load_state_dict(wanted | fitting)

@@ -12,7 +12,8 @@ import argparse
 import shlex
 from pathlib import Path
 
-from giou_rcnn.cli.train import add_training_arguments, overrides_of
+from giou_rcnn.cli.train import add_training_arguments, overrides_of, share_of
+from giou_rcnn.data.reading import with_split
 from giou_rcnn.errors import UserError
 from giou_rcnn.outputs import Record, locked
 from giou_rcnn.plugin.registration import register
@@ -50,7 +51,16 @@ def run(args: argparse.Namespace) -> None:
     from giou_rcnn.study.table import format_findings
 
     losses, overrides = tuple(args.losses), overrides_of(args)
-    request = Request(args.output, args.config_file, overrides, args.test, losses, args.seeds, args.num_gpus)
+    request = Request(
+        args.output,
+        args.config_file,
+        overrides,
+        args.test and with_split(args.test, "test"),
+        losses,
+        args.seeds,
+        args.num_gpus,
+        share_of(args),
+    )
     earlier = read_plan(args.output)
     if args.report_only and request == Request(args.output):
         study = reopen_study(args.output)

@@ -19,6 +19,7 @@ from giou_rcnn.families import FAMILIES, family_of
 _SUPPORTED: dict[str, list[Any]] = {
     "MODEL.KEYPOINT_ON": [False],
     "MODEL.LOAD_PROPOSALS": [False],
+    "GIOU.OPTIMIZER": ["sgd", "adamw"],
     "INPUT.FORMAT": ["BGR", "RGB"],
     "INPUT.MASK_FORMAT": ["polygon", "bitmask"],
     "INPUT.RANDOM_FLIP": ["horizontal", "vertical", "none"],
@@ -37,6 +38,10 @@ _LEAST = {
     "SOLVER.CHECKPOINT_PERIOD": 0,
     "GIOU.ACCUMULATION_STEPS": 1,
     "GIOU.KEEP_CHECKPOINTS": -1,
+    "GIOU.BACKBONE_LR_FACTOR": 0,
+    "INPUT.RCNN.ZOOM": 1,
+    "INPUT.RCNN.WINDOW": 0,
+    "INPUT.RCNN.COLOUR": 1,
     "DATALOADER.NUM_WORKERS": 0,
     "TEST.EVAL_PERIOD": 0,
     "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE": 1,

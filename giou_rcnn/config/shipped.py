@@ -30,3 +30,8 @@ def find_config(name: str) -> Path:
 
 def is_shipped(path: Path) -> bool:
     return path.resolve().is_relative_to(CONFIGS.resolve())
+
+
+def is_recipe(path: Path) -> bool:
+    """Whether it is one of our configs for the user's own data, and not one of the paper's."""
+    return is_shipped(path) and path.resolve().parent.name in ("finetune", "quick_schedules")

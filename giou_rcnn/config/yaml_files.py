@@ -7,8 +7,9 @@ from typing import Any
 import yaml
 from detectron2.utils.file_io import PathManager
 
+from giou_rcnn.config.following import followed
 from giou_rcnn.config.overrides import LENGTH, STEPS, flatten, steps_for
-from giou_rcnn.config.shipped import PREFIX, find_config, is_shipped
+from giou_rcnn.config.shipped import PREFIX, find_config, is_recipe, is_shipped
 from giou_rcnn.errors import UserError
 
 _BASE = "_BASE_"
@@ -53,10 +54,15 @@ def read_settings(name: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """The files' settings. A shipped schedule follows the length that a later file or an override gives."""
     settings: dict[str, Any] = {}
     schedule = None
+    recipe: dict[str, Any] = {}
+    later: dict[str, Any] = {}
     for path, own in files_behind(name):
         settings |= own
+        recipe, later = (settings.copy(), {}) if is_recipe(path) else (recipe, later | own)
         if STEPS in own:
             schedule = settings.copy() if is_shipped(path) else None
     if schedule and LENGTH in schedule:
         settings[STEPS] = steps_for(schedule, overrides.get(LENGTH, settings[LENGTH]))
+    if recipe:
+        settings |= followed(recipe, {**later, **overrides})
     return settings | {"GIOU.STEPS_FOLLOW_LENGTH": bool(schedule and LENGTH in schedule)}

@@ -67,7 +67,7 @@ class History:
         self._path = path
         self._events = SummaryWriter(str(path.parent), purge_step=steps_done or None)
         self._bar = tqdm(desc="Training", initial=steps_done, total=max_steps, unit="step", disable=None)
-        self._max_steps = max_steps
+        self._max_steps, self._has_forecast = max_steps, False
         self._first_step, self._started = steps_done, time.perf_counter()
 
     def count_step(self) -> None:
@@ -90,6 +90,12 @@ class History:
             summary += f"  foreground IoU {overlaps[-1]:.3f}"
         self._bar.set_postfix_str(summary)
         pace = (time.perf_counter() - self._started) / (steps - self._first_step)
+        if not self._has_forecast and steps < self._max_steps:
+            logger.info(
+                "Expected time: %s more, and then the scoring",
+                tqdm.format_interval(pace * (self._max_steps - steps)),
+            )
+            self._has_forecast = True
         logger.log(
             logging.INFO if self._bar.disable else logging.DEBUG,
             f"step {steps}/{self._max_steps}  {summary}  lr {means['lr']:.2g}  {means['time']:.2f} s/step  "

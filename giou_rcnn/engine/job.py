@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import ExitStack
+from functools import partial
 
 import torch
 from detectron2.config import CfgNode
@@ -14,6 +15,7 @@ from giou_rcnn.checkpoint.status import recording_status
 from giou_rcnn.checkpoint.weights import make_model
 from giou_rcnn.config.checks import blaming_settings
 from giou_rcnn.config.overrides import flatten
+from giou_rcnn.engine.choices import completed
 from giou_rcnn.engine.devices import tune_own_process
 from giou_rcnn.engine.distributed import on_main
 from giou_rcnn.engine.log import JobLog, job_log
@@ -40,6 +42,8 @@ def run_job(request: JobRequest) -> Results:
     """Do the job on this process, and return the content of results.json."""
     # As a container's first process, we would ignore SIGTERM without a handler.
     with on_stop_signal(stop_now), job_log(comm.is_main_process()) as log, ExitStack() as held:
+        if not request.eval_only:
+            request = on_main(partial(completed, request))
         stated = request.stated_config()
         _prepare_device(stated, inference_dtype(stated) if request.eval_only else compute_dtype(stated))
         try:
@@ -68,7 +72,7 @@ def _train(
     request: JobRequest, stated: CfgNode, log: JobLog, held: ExitStack
 ) -> tuple[RunFolder, dict[str, Results]]:
     if not stated.DATASETS.TRAIN:
-        raise UserError("There is nothing to train on: pass --train with a COCO json or a VOC split file")
+        raise UserError("There is nothing to train on: name labels with --train")
     refuse_missing_extension(stated, training=True)
     folder = RunFolder(stated.OUTPUT_DIR)
     on_main(lambda: held.enter_context(locked(folder.path)))
@@ -88,6 +92,7 @@ def _train(
     del start, resumed
     loss, values = family_of(cfg).box_loss, flatten(cfg)
     logger.info("Box loss: %s, weight %g. Seed: %d", values[loss.key], values[loss.weight_key], cfg.SEED)
+    logger.info("Optimiser: %s, at a rate of %.3g", cfg.GIOU.OPTIMIZER, cfg.SOLVER.BASE_LR)
 
     earlier_ending = ending_of(earlier, data.gets_comp4) if earlier else None
     on_main(lambda: folder.claim(ending_of(cfg, data.gets_comp4), earlier_ending))
@@ -101,7 +106,7 @@ def _score(
     request: JobRequest, stated: CfgNode, log: JobLog, held: ExitStack
 ) -> tuple[RunFolder, dict[str, Results]]:
     if not stated.DATASETS.TEST:
-        raise UserError("There is nothing to score on: pass --val with a COCO json or a VOC split file")
+        raise UserError("There is nothing to score on: name labels with --val")
     run = RunFolder(stated.OUTPUT_DIR)
     checkpoint = on_main(lambda: _weights_to_score(request, stated, run))
     cfg, data = resolve(request, comm.get_world_size(), checkpoint)

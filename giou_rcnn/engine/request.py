@@ -7,7 +7,7 @@ from typing import Any
 
 from detectron2.config import CfgNode
 
-from giou_rcnn.checkpoint.run_folder import RunFolder, read_trained
+from giou_rcnn.checkpoint.run_folder import SPLIT, RunFolder, read_trained
 from giou_rcnn.config.checks import check_settings
 from giou_rcnn.config.defaults import default_config
 from giou_rcnn.config.files import add_implied_settings, names_device, read_config
@@ -19,6 +19,7 @@ from giou_rcnn.loading.catalog import is_registered
 from giou_rcnn.plugin.registration import register
 
 PATH_SETTINGS = ("GIOU.IMAGES", "GIOU.VAL_IMAGES", "MODEL.WEIGHTS")
+USUAL_CONFIG = "GIoU/finetune/faster_rcnn_R_50_FPN_giou.yaml"
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,21 @@ class JobRequest:
     overrides: Mapping[str, Any] = field(default_factory=dict)
     resume: bool = False
     eval_only: bool = False
+    epochs: float | None = None
+    val_share: float | None = None
+
+    def leaves_config_open(self) -> bool:
+        """Whether this is a new run whose config is to be chosen from its data."""
+        if self.config_file or self.eval_only or "DATASETS.TRAIN" not in self.overrides:
+            return False
+        output = self.overrides.get("OUTPUT_DIR")
+        return not self.resume or (output is not None and RunFolder(output).read_config() is None)
 
     def stated_config(self) -> CfgNode:
         """The config file, or else the one stored with the run or the weights, under the overrides."""
         register()
-        cfg = read_config(self.config_file, self.overrides) if self.config_file else self._stored_config()
+        name = USUAL_CONFIG if self.leaves_config_open() else self.config_file
+        cfg = read_config(name, self.overrides) if name else self._stored_config()
         apply_settings(cfg, self.overrides)
         # Absolute, so that the stored config serves from any working directory.
         for role in ("TRAIN", "TEST"):
@@ -60,8 +71,16 @@ class JobRequest:
             cfg = RunFolder(output).read_config()
         if cfg is None:
             raise UserError(
-                "Name a config, such as --config-file GIoU/finetune/faster_rcnn_R_50_FPN_giou.yaml. "
-                "Only --resume and --eval-only can do without, given the OUTPUT_DIR of a run."
+                "Name labels with --train or a config with --config-file. "
+                "For --resume and --eval-only, name the OUTPUT_DIR of a run."
+            )
+        for role in ("TRAIN", "TEST"):  # a run's own split moves with its folder
+            cfg.DATASETS[role] = tuple(
+                str(own)
+                if name.endswith(f"/{SPLIT}/{Path(name).name}")
+                and (own := Path(output, SPLIT, Path(name).name)).exists()
+                else name
+                for name in cfg.DATASETS[role]
             )
         cfg.OUTPUT_DIR = output
         if cfg.GIOU.STEPS_FOLLOW_LENGTH:

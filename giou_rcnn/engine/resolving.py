@@ -10,9 +10,9 @@ from detectron2.config import CfgNode
 from detectron2.engine import DefaultTrainer
 
 from giou_rcnn.checkpoint.file import Checkpoint
-from giou_rcnn.config.overrides import STEPS, apply_settings, as_lists, flatten
+from giou_rcnn.config.overrides import LENGTH, STEPS, apply_settings, as_lists, flatten, steps_for
 from giou_rcnn.config.roles import role_of
-from giou_rcnn.config.shipped import is_shipped
+from giou_rcnn.config.shipped import is_recipe, is_shipped
 from giou_rcnn.config.yaml_files import files_behind
 from giou_rcnn.data.masks import POLYGONS, RLE
 from giou_rcnn.data.pixel_range import UNMEASURED, as_kind_of, joined, range_of_set, refuse_far_outside
@@ -29,6 +29,16 @@ from giou_rcnn.metrics.protocols import COCO_LIMIT, detection_limit
 from giou_rcnn.modeling import pretrained
 
 logger = logging.getLogger(__name__)
+
+_CHANGED_WITH_ADAMW = (
+    "SOLVER.",
+    "GIOU.OPTIMIZER",
+    "GIOU.BACKBONE_LR_FACTOR",
+    "INPUT.RCNN.",
+    "MODEL.WEIGHTS",
+    "MODEL.ROI_BOX_HEAD.CLS_",
+    "GIOU.STEPS_FOLLOW_LENGTH",
+)
 
 
 def resolve(
@@ -82,12 +92,17 @@ def resolve(
 
 def _keep_former_defaults(cfg: CfgNode, resumed: CfgNode, request: JobRequest) -> None:
     """A run goes on as it began, though a later release would choose otherwise."""
-    kept = {"INPUT.MASK_FORMAT", "DATALOADER.FILTER_EMPTY_ANNOTATIONS"}
+    kept = {"INPUT.MASK_FORMAT", "DATALOADER.FILTER_EMPTY_ANNOTATIONS", "SOLVER.WARMUP_ITERS"}
+    files = list(files_behind(request.config_file)) if request.config_file else []
+    if resumed.GIOU.OPTIMIZER == "sgd" and any(is_recipe(path) for path, _ in files):
+        kept |= {key for key in flatten(cfg) if key.startswith(_CHANGED_WITH_ADAMW)}
     if cfg.SOLVER.MAX_ITER == resumed.SOLVER.MAX_ITER:
         kept.add(STEPS)
-    files = files_behind(request.config_file) if request.config_file else ()
     chosen = {key for path, own in files if not is_shipped(path) for key in own} | set(request.overrides)
-    apply_settings(cfg, {key: flatten(resumed)[key] for key in kept - chosen})
+    former = flatten(resumed)
+    if former["GIOU.STEPS_FOLLOW_LENGTH"]:
+        former[STEPS] = steps_for(former, cfg.SOLVER.MAX_ITER if LENGTH in chosen else former[LENGTH])
+    apply_settings(cfg, {key: former[key] for key in kept - chosen})
 
 
 def _with_one_pixel_range(cfg: CfgNode, data: JobData, resumed: CfgNode | None, is_named: bool) -> JobData:
@@ -113,7 +128,9 @@ def _with_one_pixel_range(cfg: CfgNode, data: JobData, resumed: CfgNode | None, 
 def _take_input_settings(cfg: CfgNode, trained: CfgNode, named: Collection[str]) -> None:
     """To fine-tune weights, feed them as they were fed, unless the command says otherwise."""
     stored = flatten(trained)
-    apply_settings(cfg, {key: stored[key] for key in pretrained.NEEDED_SETTINGS if key not in named})
+    # With another number of box regressors, the layers for each class would start afresh.
+    keys = *pretrained.NEEDED_SETTINGS, "MODEL.ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG"
+    apply_settings(cfg, {key: stored[key] for key in keys if key not in named})
     if as_lists(cfg.MODEL.YOLO.ANCHORS) != as_lists(trained.MODEL.YOLO.ANCHORS):
         logger.warning(
             "The weights must learn other anchors than their own, which are MODEL.YOLO.ANCHORS '%s'",

@@ -15,14 +15,18 @@ from giou_rcnn.loading.job_data import JobData
 logger = logging.getLogger(__name__)
 
 
+def refuse_used(folder: RunFolder, resume: bool) -> None:
+    if folder.is_used() and not resume:
+        raise UserError(
+            f"{folder.path} holds a run already. Add --resume to go on, or set another OUTPUT_DIR."
+        )
+
+
 def checkpoint_to_resume(folder: RunFolder, resume: bool) -> Checkpoint | None:
     """None where the run starts from its first step, as one that never reached a checkpoint does."""
     if not folder.is_used():
         return None
-    if not resume:
-        raise UserError(
-            f"{folder.path} holds a run already. Add --resume to go on, or set another OUTPUT_DIR."
-        )
+    refuse_used(folder, resume)
     checkpoint = folder.latest_checkpoint()
     if not (checkpoint.config if checkpoint else folder.read_config() and not folder.results.exists()):
         raise UserError(

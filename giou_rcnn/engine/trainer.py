@@ -119,7 +119,11 @@ class Trainer:
 
         self.steps += 1
         previous, self._step_ended = self._step_ended, time.perf_counter()
-        rate = max(self._optimizer.param_groups, key=lambda group: len(group["params"]))["lr"]
+        groups = self._optimizer.param_groups
+        main = (
+            groups[0] if self.cfg.GIOU.OPTIMIZER == "adamw" else max(groups, key=lambda g: len(g["params"]))
+        )
+        rate = main["lr"]
         self.storage.put_scalars(lr=rate, time=self._step_ended - previous)
         return stop_signal if comm.get_world_size() == 1 else self._agreed_signal
 

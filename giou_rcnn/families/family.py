@@ -24,6 +24,7 @@ class Family(ABC):
     architecture: str  # its MODEL.META_ARCHITECTURE
     box_loss: BoxLoss
     diverged_loss: float  # past this the weights are ruined, though still finite
+    sgd_rate_per_image: float  # for fine-tuning, times the batch
 
     # Config keys.
     num_classes: str

@@ -9,6 +9,8 @@ from detectron2.data import transforms as T
 from detectron2.structures import Instances
 
 from giou_rcnn.families.family import Family
+from giou_rcnn.modeling.colour import RandomHSV
+from giou_rcnn.modeling.rcnn.augmentation import ZoomedWindow
 from giou_rcnn.modeling.rcnn.box_masks import BoxMasks
 from giou_rcnn.modeling.rcnn.box_predictor import BOX_LOSS
 
@@ -18,6 +20,7 @@ _BETA = "MODEL.ROI_BOX_HEAD.SMOOTH_L1_BETA"
 class RCNNFamily(Family):
     name, architecture, box_loss = "R-CNN", "GeneralizedRCNN", BOX_LOSS
     diverged_loss = 1e4  # a healthy loss is a few units
+    sgd_rate_per_image = 0.02 / 16
     num_classes = "MODEL.ROI_HEADS.NUM_CLASSES"
     min_score = "MODEL.ROI_HEADS.SCORE_THRESH_TEST"
     own_settings = (
@@ -27,15 +30,24 @@ class RCNNFamily(Family):
         "MODEL.ANCHOR_GENERATOR.",
         "MODEL.PROPOSAL_GENERATOR.",
         "MODEL.MASK_ON",
+        "INPUT.RCNN.",
         "INPUT.MAX_SIZE_TRAIN",
         "INPUT.MIN_SIZE_TRAIN_SAMPLING",
     )
 
     def add_defaults(self, cfg: CfgNode) -> None:
         cfg.MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_WEIGHT = None  # the loss's own
+        # ZOOM and COLOUR are the largest factors of change. WINDOW limits the training images' area.
+        cfg.INPUT.RCNN = CfgNode({"ZOOM": 1.0, "WINDOW": 0, "COLOUR": 1.0})
 
     def augmentations(self, cfg: CfgNode) -> list[list[T.Augmentation]]:
-        return [detection_utils.build_augmentation(cfg, is_train=True)]
+        options, (resize, *flips) = cfg.INPUT.RCNN, detection_utils.build_augmentation(cfg, is_train=True)
+        if options.ZOOM > 1 or options.WINDOW:
+            resize = ZoomedWindow(
+                cfg.INPUT.MIN_SIZE_TRAIN, cfg.INPUT.MAX_SIZE_TRAIN, options.ZOOM, options.WINDOW
+            )
+        hue = (options.COLOUR - 1) / 20
+        return [[resize, *flips, *([RandomHSV(hue, options.COLOUR, options.COLOUR)] if hue else [])]]
 
     def decode(self, found: Instances, height: int, width: int) -> Instances:
         if not found.has("pred_masks"):
@@ -55,8 +67,9 @@ class RCNNFamily(Family):
 
     def refusal(self, cfg: CfgNode) -> str | None:
         heads = cfg.MODEL.ROI_HEADS.NAME
-        if cfg.MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_TYPE == "iou" and not heads.startswith("GIoU"):
-            return f"{heads} has no iou loss: set MODEL.ROI_HEADS.NAME GIoUROIHeads"
+        loss = cfg.MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_TYPE
+        if (loss == "iou" or "+" in loss) and not heads.startswith("GIoU"):
+            return f"{heads} has no {loss} loss: set MODEL.ROI_HEADS.NAME GIoUROIHeads"
         return None
 
     def study_losses(self) -> dict[str, dict[str, Any]]:

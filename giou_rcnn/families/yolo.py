@@ -14,6 +14,7 @@ _ANCHORS = (10, 13), (16, 30), (33, 23), (30, 61), (62, 45), (59, 119), (116, 90
 class YOLOFamily(Family):
     name, architecture, box_loss = "YOLOv3", "YOLOv3", BOX_LOSS
     diverged_loss = 1e6  # its loss is a sum over an image's anchors and objects
+    sgd_rate_per_image = 0.0005 / 8
     num_classes = "MODEL.YOLO.NUM_CLASSES"
     min_score = "MODEL.YOLO.SCORE_THRESH_TEST"
     own_settings = ("MODEL.YOLO.", "MODEL.DARKNET.", "INPUT.YOLO.")

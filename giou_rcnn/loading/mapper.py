@@ -1,5 +1,6 @@
 """One image of a data set, as the dict that a Detectron2 model takes."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -8,14 +9,17 @@ from detectron2.config import CfgNode
 from detectron2.data import detection_utils
 from detectron2.data import transforms as T
 from detectron2.structures import BoxMode, Instances
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from giou_rcnn.data import Dataset
 from giou_rcnn.data.images import read_dataset_image
 from giou_rcnn.data.masks import NO_MASK, RLE, mask_box
 from giou_rcnn.families import family_of
+from giou_rcnn.modeling.rcnn.augmentation import ZoomedWindow
 
 Sample = dict[str, Any]
+
+_LEAST_VISIBLE = 0.3  # of an object's box, for it to be a target after a window has cut it
 
 
 def usable_objects(dataset: Dataset, needs_masks: bool) -> NDArray[np.bool_]:
@@ -28,6 +32,7 @@ class Mapper:
     def __init__(self, cfg: CfgNode, steps: list[T.Augmentation]) -> None:
         self._family = family_of(cfg)
         self._crops = isinstance(steps[0], T.RandomCrop)
+        self._windows = any(isinstance(step, ZoomedWindow) for step in steps)
         self._steps = T.AugmentationList(steps)
         self._channels = {"RGB": slice(None), "BGR": slice(None, None, -1)}[cfg.INPUT.FORMAT]
         self._mask_format = cfg.INPUT.MASK_FORMAT
@@ -43,19 +48,25 @@ class Mapper:
         crop = [T.RandomCrop(cfg.INPUT.CROP.TYPE, cfg.INPUT.CROP.SIZE)] if cfg.INPUT.CROP.ENABLED else []
         return [cls(cfg, crop + steps) for steps in family_of(cfg).augmentations(cfg)]
 
-    def from_pixels(self, rgb: NDArray[np.uint8]) -> tuple[Sample, T.Transform]:
-        resized = T.AugInput(rgb)
+    def from_pixels(self, rgb: NDArray[np.uint8], corners: ArrayLike = ()) -> tuple[Sample, T.Transform]:
+        """`corners` are the objects' boxes, at which an augmentation may aim."""
+        resized = T.AugInput(rgb, boxes=np.reshape(corners, (-1, 4)))
         transform = self._steps(resized)
         image = torch.from_numpy(resized.image[:, :, self._channels].transpose(2, 0, 1).copy())
         return {"image": image, "height": rgb.shape[0], "width": rgb.shape[1]}, transform
 
     def from_dataset(self, dataset: Dataset, index: int, usable: NDArray[np.bool_] | None = None) -> Sample:
         """With `usable`, a flag for each of the data set's objects, the sample holds those as targets."""
-        sample, transform = self.from_pixels(read_dataset_image(dataset, index))
+        rows = dataset.object_slice(index)
+        objects = rows.start + np.flatnonzero([] if usable is None else usable[rows])
+        corners = BoxMode.convert(dataset.boxes[objects], BoxMode.XYWH_ABS, BoxMode.XYXY_ABS)
+        sample, transform = self.from_pixels(read_dataset_image(dataset, index), corners)
         sample.update(image_id=dataset.image_ids[index], file_name=dataset.image_files[index])
         if usable is not None:
-            rows = dataset.object_slice(index)
-            objects = rows.start + np.flatnonzero(usable[rows])
+            if self._windows:
+                objects = objects[
+                    _visible_shares(transform.apply_box(corners), sample["image"].shape) > _LEAST_VISIBLE
+                ]
             sample["instances"] = self._targets(dataset, objects, transform, tuple(sample["image"].shape[1:]))
         return sample
 
@@ -98,3 +109,11 @@ def _transformed_rle(rle: dict[str, Any], transform: T.Transform, size: tuple[in
     mask = np.zeros(size, bool)
     mask[np.ix_(places[1], places[0])] = sample_mask(rle, sources[1], sources[0])
     return mask
+
+
+def _visible_shares(corners: NDArray[Any], shape: Sequence[int]) -> NDArray[np.float64]:
+    whole, visible = (
+        np.diff(each.reshape(-1, 2, 2), axis=1).prod(axis=(1, 2))
+        for each in (corners, corners.clip(0, [shape[2], shape[1]] * 2))
+    )
+    return visible / whole

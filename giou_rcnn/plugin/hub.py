@@ -17,6 +17,9 @@ from giou_rcnn.errors import UserError
 from giou_rcnn.files import atomic_write
 from giou_rcnn.modeling.pretrained import NEEDED_SETTINGS, PREFIX, meet_settings
 
+_DETR_BACKBONE = "model.backbone.conv_encoder.model."
+_RESNET_WEIGHT = re.compile(r"(?!fc\.|model\.|bbox_pred|class_labels).*(?<!num_batches_tracked)")
+
 
 def _detectron2_name(name: str) -> str:
     name = re.sub(r"^layer(\d)", lambda stage: f"res{int(stage[1]) + 1}", name)
@@ -34,10 +37,12 @@ def _download(repository: str) -> Path:
     except Exception as error:  # the Hub's errors share no base class
         raise UserError(f"Cannot download {PREFIX}{repository}: {str(error).splitlines()[0]}") from error
     mean = [round(255 * value, 3) for value in description.get("pretrained_cfg", {}).get("mean", [])]
-    if "resne" not in description.get("architecture", "") or mean != NEEDED_SETTINGS["MODEL.PIXEL_MEAN"]:
+    is_timm = "resne" in description.get("architecture", "") and mean == NEEDED_SETTINGS["MODEL.PIXEL_MEAN"]
+    is_detr = description.get("model_type") == "detr" and "resne" in (description.get("backbone") or "")
+    if not is_timm and not is_detr:
         raise UserError(
-            f"{PREFIX}{repository} is not a timm ResNet with ImageNet's normalisation, "
-            f"such as {PREFIX}timm/resnet50.tv_in1k"
+            f"{PREFIX}{repository} is not a timm ResNet with ImageNet's normalisation, such as "
+            f"{PREFIX}timm/resnet50.tv_in1k, nor a DETR on one, such as {PREFIX}facebook/detr-resnet-50"
         )
     return weights
 
@@ -69,9 +74,9 @@ class HubHandler(PathHandler):
         if converted.exists():  # before any lock, since the cache may be read-only
             return str(converted)
         weights = {
-            _detectron2_name(name): array
+            _detectron2_name(name.removeprefix(_DETR_BACKBONE)): array
             for name, array in load_file(original).items()
-            if not name.startswith("fc.") and not name.endswith("num_batches_tracked")
+            if _RESNET_WEIGHT.fullmatch(name.removeprefix(_DETR_BACKBONE))
         }
         try:
             with FileLock(converted.with_suffix(".lock")):

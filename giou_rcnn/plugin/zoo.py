@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from giou_rcnn.config.shipped import PREFIX, find_config
+from giou_rcnn.config.shipped import PREFIX, find_config, is_recipe
 from giou_rcnn.errors import UserError
 from giou_rcnn.modeling import pretrained
 
@@ -30,10 +30,12 @@ def install() -> None:
     def get_config(config_path: str, trained: bool = False) -> Any:
         if trained and config_path.startswith(PREFIX):
             raise UserError(f"No trained weights are published for {config_path}")
-        if _is_yolo(config_path):  # stock's defaults lack its keys
+        if _has_own_keys(config_path):
             from giou_rcnn.config.files import load_config
 
-            return load_config(config_path)
+            cfg = load_config(config_path, ["GIOU.OPTIMIZER", "sgd"])  # stock's trainer has no other
+            cfg.MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_WEIGHT = None  # the loss's own, should that be changed
+            return cfg
         cfg = stock_config(config_path, trained)
         if config_path.startswith(PREFIX):
             pretrained.meet_settings(cfg)
@@ -41,7 +43,7 @@ def install() -> None:
 
     @functools.wraps(stock_get)
     def get(config_path: str, trained: bool = False, device: str | None = None) -> Any:
-        if not _is_yolo(config_path):
+        if not _has_own_keys(config_path):
             return stock_get(config_path, trained, device)
         from giou_rcnn.checkpoint.file import read_checkpoint
         from giou_rcnn.checkpoint.weights import make_model
@@ -54,5 +56,5 @@ def install() -> None:
         module.get_config_file, module.get_config, module.get = get_config_file, get_config, get
 
 
-def _is_yolo(name: str) -> bool:
-    return name.startswith(PREFIX) and "yolov3" in name.lower()
+def _has_own_keys(name: str) -> bool:
+    return name.startswith(PREFIX) and ("yolov3" in name.lower() or is_recipe(find_config(name)))

@@ -16,7 +16,7 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
     unclipped.SOLVER.CLIP_GRADIENTS.ENABLED = clipping.ENABLED and not clips_norms
     optimizer = solver.build_optimizer(unclipped, model)
     if clips_norms:
-        optimizer.register_step_pre_hook(partial(_clip_each_norm, clipping.CLIP_VALUE, clipping.NORM_TYPE))
+        optimizer.register_step_pre_hook(partial(clip_each_norm, clipping.CLIP_VALUE, clipping.NORM_TYPE))
     # Set on the groups, not through the constructor, so that GradScaler still unscales the gradients
     # before clipping reads them.
     optimizer.param_groups = [
@@ -29,7 +29,7 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
 
 
 @torch.no_grad()
-def _clip_each_norm(limit: float, order: float, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+def clip_each_norm(limit: float, order: float, optimizer: torch.optim.Optimizer, *_: Any) -> None:
     """Stock's clipping, which takes six launches for each parameter."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     if gradients := [parameter.grad for parameter in parameters if parameter.grad is not None]:

@@ -16,6 +16,7 @@ from giou_rcnn.config.shipped import find_config, is_shipped
 from giou_rcnn.data import Dataset
 from giou_rcnn.data.leaks import check_held_out
 from giou_rcnn.data.pixel_range import UNMEASURED
+from giou_rcnn.engine.holding_out import Split, stored_sides
 from giou_rcnn.engine.request import PATH_SETTINGS, JobRequest
 from giou_rcnn.engine.resolving import resolve
 from giou_rcnn.errors import UserError
@@ -35,6 +36,11 @@ _CHOSEN_BY_RELEASE = (
     "SOLVER.STEPS",
     "DATALOADER.FILTER_EMPTY_ANNOTATIONS",
 )
+_BEFORE_THEY_WERE_KEYS = {
+    "GIOU.PIXEL_RANGE": list(UNMEASURED),
+    "GIOU.OPTIMIZER": "sgd",
+    "GIOU.BACKBONE_LR_FACTOR": 1.0,
+}
 _SET_BY = {"SEED": "--seeds", "OUTPUT_DIR": "--output"} | dict.fromkeys(ARM_KEYS, "--losses")
 
 
@@ -49,6 +55,7 @@ class Request:
     losses: Sequence[str] = ()
     seeds: int | None = None
     gpus_per_run: int | None = None
+    val_share: float | None = None
 
 
 @dataclass(frozen=True)
@@ -74,6 +81,8 @@ def prepare_study(request: Request, *, trains_here: bool) -> Study:
     if earlier and not config_file:
         data_sets = {"DATASETS.TRAIN": earlier.train, "DATASETS.TEST": [earlier.scored_on["val"]]}
         config_file, overrides = earlier.config_file, earlier.overrides | data_sets | overrides
+    if request.val_share:
+        overrides = overrides | _split(JobRequest(config_file, overrides), request.val_share, output, earlier)
     family, earlier_arms = family_of(read_config(config_file)), earlier.arms if earlier else []
     arms = choose_arms(request.losses or (() if earlier else papers_losses(family)), family, earlier_arms)
     gpus_per_run = request.gpus_per_run or (earlier.gpus_per_run if earlier else 1)
@@ -94,7 +103,9 @@ def prepare_study(request: Request, *, trains_here: bool) -> Study:
     scored_on, datasets = {"val": cfg.DATASETS.TEST[0]}, {"val": data.test[cfg.DATASETS.TEST[0]]}
     if test := request.test or (earlier and earlier.scored_on.get("test")):
         scored_on["test"] = test if is_registered(test) else str(Path(test).absolute())
-        datasets["test"] = load_dataset(test, cfg.GIOU.VAL_IMAGES).with_classes(data.class_names)
+        datasets["test"] = load_dataset(test, cfg.GIOU.VAL_IMAGES, cfg.GIOU.CLASSES).with_classes(
+            data.class_names
+        )
         if not (earlier and "test" in earlier.digests) and not overrides.get("GIOU.ALLOW_LEAKS"):
             for role, others in {"--train": data.train, "--val": [datasets["val"]]}.items():
                 for line in check_held_out(datasets["test"], others, role):
@@ -124,6 +135,19 @@ def prepare_study(request: Request, *, trains_here: bool) -> Study:
     return _checked(Study(output, plan, datasets, cfg.MODEL.DEVICE))
 
 
+def _split(job: JobRequest, share: float, output: Path, earlier: Plan | None) -> dict[str, Any]:
+    """One for all the runs."""
+    cfg, begun = job.stated_config(), stored_sides(output) if earlier else None
+    if not cfg.DATASETS.TRAIN or (earlier and not begun):
+        raise UserError(f"--val {share:g} needs --train, and a study that begins with it")
+    if earlier and list(cfg.DATASETS.TRAIN) == earlier.train:
+        return {}
+    datasets = [load_dataset(name, cfg.GIOU.IMAGES) for name in cfg.DATASETS.TRAIN]
+    split = Split(cfg, datasets, share, output.parent, begun)
+    output.mkdir(parents=True, exist_ok=True)
+    return split.store(output)
+
+
 def _former_defaults(
     earlier: Plan, config_file: str, overrides: dict[str, Any], cfg: CfgNode
 ) -> dict[str, Any]:
@@ -133,9 +157,7 @@ def _former_defaults(
     shipped = same_file and is_shipped(path)
     return {
         key: value
-        for key, value in (
-            {"GIOU.PIXEL_RANGE": list(UNMEASURED)} | earlier.settings
-        ).items()  # as 4cb9b70 read pixels
+        for key, value in (_BEFORE_THEY_WERE_KEYS | earlier.settings).items()
         if today.get(key, value) != value
         and (shipped or key in _CHOSEN_BY_RELEASE)
         and key not in overrides | earlier.overrides
@@ -164,7 +186,8 @@ def reopen_study(output: Path) -> Study:
         raise UserError(f"There is no study in {output}")
     images, classes = plan.images, plan.settings["GIOU.CLASS_NAMES"]
     datasets = {
-        role: load_dataset(name, images).with_classes(classes) for role, name in plan.scored_on.items()
+        role: load_dataset(name, images, plan.settings.get("GIOU.CLASSES", "")).with_classes(classes)
+        for role, name in plan.scored_on.items()
     }
     for role, dataset in datasets.items():
         if any(plan.digests.get(name, now) != now for name, now in _digests({role: [dataset]}).items()):

@@ -11,7 +11,7 @@ from giou_rcnn.families import RCNN
 def test_resuming_applies_a_changed_rate_and_says_so(train, capsys):
     assert train() == 0
     assert train("--resume", **{"SOLVER.MAX_ITER": 6, "SOLVER.BASE_LR": 0.002}) == 0
-    assert "SOLVER.BASE_LR 0.01 -> 0.002" in capsys.readouterr().out
+    assert "SOLVER.BASE_LR 0.0003 -> 0.002" in capsys.readouterr().out
     rates = [row["lr"] for row in read_metrics(train.output / "metrics.json") if "lr" in row]
     assert rates[-1] == pytest.approx(0.0002)
 
@@ -42,7 +42,7 @@ def test_resuming_refuses_another_experiment(train, tmp_path, capsys):
 def test_a_finished_run_keeps_its_record(train, capsys):
     assert train() == 0
     before = contents(train.output)
-    assert train("--resume", **{"SOLVER.BASE_LR": 0.5, "MODEL.WEIGHTS": "moved.pth"}) == 0
+    assert train("--resume", **{"SOLVER.BASE_LR": 0.001, "MODEL.WEIGHTS": "moved.pth"}) == 0
     assert "ignored: SOLVER.BASE_LR" in capsys.readouterr().out
     for name in ("config.yaml", "model_final.pth", "results.json", "metrics.json"):
         assert (train.output / name).read_bytes() == before[name]

@@ -48,7 +48,7 @@ def test_the_learning_rates_and_updates_are_stocks(train, tmp_path):
     from giou_rcnn.data import read_dataset
     from giou_rcnn.loading.batches import MODEL, TrainingBatches, derive_seed
 
-    assert train(**{"GIOU.ACCELERATE": False, "GIOU.PRECISION": "fp32"}) == 0
+    assert train(**{"GIOU.ACCELERATE": False, "GIOU.OPTIMIZER": "sgd"}) == 0
     cfg = read_checkpoint(train.output / "model_final.pth").config
     torch.manual_seed(cfg.SEED)
     model = make_model(cfg, read_checkpoint(train.backbone), fine_tune=True)
@@ -97,7 +97,7 @@ def test_accumulating_gives_the_whole_batchs_update(train, tmp_path):
             == 0
         )
         optimizer = read_checkpoint(tmp_path / str(passes) / "model_final.pth").optimizer
-        updates.append(torch.cat([state["momentum_buffer"].flatten() for state in optimizer.values()]))
+        updates.append(torch.cat([state["exp_avg"].flatten() for state in optimizer.values()]))
     assert (updates[0] - updates[1]).norm() < 1e-4 * updates[0].norm()
 
 
@@ -220,7 +220,12 @@ def test_divergence_is_reported_and_never_saved(device, train, capsys, accelerat
     settings = {"GIOU.ACCELERATE": accelerate, "SOLVER.CHECKPOINT_PERIOD": 1}
     assert train(**settings) == 0
     good = weights_of(train.output / "model_final.pth")
-    assert train("--resume", **settings, **{"SOLVER.BASE_LR": 1e9, "SOLVER.MAX_ITER": 9}) == 3
+    assert (
+        train(
+            "--resume", **settings, **{"SOLVER.BASE_LR": 1e9, "GIOU.OPTIMIZER": "adamw", "SOLVER.MAX_ITER": 9}
+        )
+        == 3
+    )
     message = capsys.readouterr().err
     assert "diverged at iteration 4" in message
     assert str(train.shapes / "train") in message

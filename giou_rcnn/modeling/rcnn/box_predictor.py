@@ -19,11 +19,14 @@ from giou_rcnn.ops import OVERLAP_LOSSES
 
 logger = logging.getLogger(__name__)
 
+_L1_SHARE = 0.05  # in a sum, so that L1 has half its usual weight when the overlap loss has its own
+
 BOX_LOSS = BoxLoss(
     "MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_TYPE",
     "MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_WEIGHT",
     # The paper's. Detectron2's default of 1 is far too small for an overlap loss.
-    own_weights={"smooth_l1": 1.0} | dict.fromkeys(OVERLAP_LOSSES, 10.0),
+    own_weights={"smooth_l1": 1.0}
+    | dict.fromkeys([*OVERLAP_LOSSES, *(f"{name}+l1" for name in OVERLAP_LOSSES)], 10.0),
 )
 
 
@@ -70,6 +73,10 @@ class GIoUOutputLayers(FastRCNNOutputLayers):
             gt_deltas = box_deltas(self.box2box_transform, proposal_boxes, gt_boxes)
             loss = smooth_l1_loss(pred_deltas, gt_deltas, self.smooth_l1_beta).sum(dim=1)
         else:
-            loss = OVERLAP_LOSSES[self.box_reg_loss_type](pred_boxes, gt_boxes)
+            overlap, with_l1, _ = self.box_reg_loss_type.partition("+l1")
+            loss = OVERLAP_LOSSES[overlap](pred_boxes, gt_boxes)
+            if with_l1:
+                gt_deltas = box_deltas(self.box2box_transform, proposal_boxes, gt_boxes)
+                loss = loss + _L1_SHARE * (pred_deltas - gt_deltas).abs().sum(dim=1)
         # Over all sampled RoIs, as in the paper and in stock: an object then weighs the same in any batch.
         return (loss * foreground).sum() / max(len(gt_classes), 1)
