@@ -58,6 +58,14 @@ class RunFolder:
         except yaml.YAMLError as error:
             raise UserError(f"{self.config} is damaged: {' '.join(str(error).split())}") from error
 
+    def adopt_split(self, cfg: CfgNode) -> None:
+        """Point a stored config at this folder's own split, which moves with the folder."""
+        own = {f"{SPLIT}/{path.name}": str(path.absolute()) for path in self.path.glob(f"{SPLIT}/*.json")}
+        for role in ("TRAIN", "TEST"):
+            cfg.DATASETS[role] = tuple(
+                own.get("/".join(Path(name).parts[-2:]), name) for name in cfg.DATASETS[role]
+            )
+
     def write_config(self, cfg: CfgNode) -> None:
         with atomic_write(self.config) as stream:
             stream.write(cfg.dump().encode())

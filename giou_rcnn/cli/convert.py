@@ -10,8 +10,16 @@ from pathlib import Path
 
 from giou_rcnn.conversion import WRITABLE, convert, losses_of
 from giou_rcnn.data import class_choice, read_dataset
-from giou_rcnn.data.class_choice import refuse_unknown_classes, with_chosen_classes
+from giou_rcnn.data.class_choice import (
+    listed_classes,
+    parse_choice,
+    refuse_unknown_classes,
+    with_chosen_classes,
+)
 from giou_rcnn.data.dataset import Dataset
+from giou_rcnn.data.ids import class_key
+from giou_rcnn.data.messages import tally_of
+from giou_rcnn.data.reading import own_validation
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,12 +35,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     dataset = read_dataset(args.path, args.images, check_images=not args.labels_only)
-    refuse_unknown_classes(args.classes, [dataset])
+    problems, own = list(dataset.problems), set(map(class_key, dataset.class_names))
+    # One list gives every split the same class numbers, even a split that lacks some of its classes.
+    if not (listed := listed_classes(args.classes)):
+        refuse_unknown_classes(args.classes, [dataset])
+    problems += tally_of(
+        "classes in --classes that the labels lack", sorted(parse_choice(args.classes).keys() - own)
+    )
+    problems += [
+        f"only the `train` split is converted; name others as {name}"
+        for name in own_validation(str(args.path))
+    ]
+    dataset = with_chosen_classes(dataset, args.classes)
     write_as(
-        with_chosen_classes(dataset, args.classes),
+        dataset.with_classes(listed) if listed else dataset,
         args.to,
         args.output,
-        dataset.problems,
+        problems,
         not args.labels_only,
     )
 

@@ -37,6 +37,7 @@ class Dataset(GroundTruth):
     rotated_boxes: NDArray[np.float64] | None = None  # as in rotation.py; `boxes` are around them
     # Of each class that was renamed, merged or dropped: its id, its name, and its index now or None.
     former_classes: Sequence[tuple[Id, str, int | None]] = ()
+    class_choice: str = ""  # the --classes that has been applied
     stated_boxes: NDArray[np.float64] | None = None  # where `boxes` are not simply what the file says
     degenerate: NDArray[np.bool_] | None = None  # (objects,): without area, or outside the image
     value_span: PixelRange | None = None  # the least and the greatest value in images that are not 8-bit

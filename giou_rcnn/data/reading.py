@@ -66,7 +66,7 @@ def _read_within(folder: Path, images: Path | None) -> RawLabels:
         return _read_file(unknown[0], images)  # for the message that says what is wrong with it
     nested = [
         each
-        for each in sorted(folder.glob("[!.]*/"))[:20]
+        for each in sorted(folder.glob("[!.]*/"))[:20] + sorted(folder.glob("images/[!.]*/"))[:20]
         if any(kind.find(each) for kind in FORMATS.values())
     ]
     hint = f" Try {first_few(nested)}." if nested else ""

@@ -16,9 +16,8 @@ from giou_rcnn.data.leaks import SharedImage, alike_within
 from giou_rcnn.data.masks import PackedMasks
 from giou_rcnn.errors import UserError
 
-_AUGMENTED = re.compile(
-    r"\.rf\.[0-9a-f]{32}\.\w+$"
-)  # Roboflow's flipped and recoloured copies of one picture
+# Roboflow's flipped and recoloured versions of one picture. More than this are pictures that shared a name.
+_AUGMENTED, _MOST_VERSIONS = re.compile(r"([^/]*)\.rf\.[0-9a-f]{32}\.\w+$"), 16
 
 
 def joined(datasets: Sequence[Dataset]) -> Dataset:
@@ -81,12 +80,18 @@ def choose_held_out(
 
 
 def _groups(dataset: Dataset, pairs: Iterable[SharedImage], keys: Sequence[str]) -> list[list[int]]:
-    pictures = DisjointSet(_AUGMENTED.sub("", file) for file in dataset.image_files)
+    pictures, versions = DisjointSet(dataset.image_files), defaultdict(list)
+    for file in dataset.image_files:
+        if found := _AUGMENTED.search(file):
+            versions[found[1]].append(file)
+    for own in versions.values():
+        for file in own if len(own) <= _MOST_VERSIONS else ():
+            pictures.merge(own[0], file)
     for pair in pairs:
-        pictures.merge(_AUGMENTED.sub("", pair.file), _AUGMENTED.sub("", pair.other_file))
+        pictures.merge(pair.file, pair.other_file)
     groups = defaultdict(list)
     for image in sorted(range(len(keys)), key=keys.__getitem__):
-        groups[pictures[_AUGMENTED.sub("", dataset.image_files[image])]].append(image)
+        groups[pictures[dataset.image_files[image]]].append(image)
     return list(groups.values())
 
 

@@ -9,19 +9,19 @@ from typing import Any
 import numpy as np
 from detectron2.config import CfgNode
 
-from giou_rcnn.checkpoint.run_folder import RunFolder, new_numbered_folder, read_trained
+from giou_rcnn.checkpoint.run_folder import RunFolder, new_numbered_folder
 from giou_rcnn.config.overrides import LENGTH, as_lists, flatten
 from giou_rcnn.data import Dataset
 from giou_rcnn.data.class_choice import refuse_unknown_classes, with_chosen_classes
 from giou_rcnn.data.masks import NO_MASK, mask_area
 from giou_rcnn.data.split import joined
-from giou_rcnn.engine.holding_out import DEFAULT_SHARE, Split, stored_sides
+from giou_rcnn.engine.holding_out import DEFAULT_SHARE, Sides, Split, stored_sides
+from giou_rcnn.engine.lineage import ancestors
 from giou_rcnn.engine.request import USUAL_CONFIG, JobRequest
 from giou_rcnn.engine.resuming import refuse_used
 from giou_rcnn.errors import UserError
 from giou_rcnn.families import RCNN, family_of
 from giou_rcnn.loading.catalog import load_dataset
-from giou_rcnn.modeling import pretrained
 from giou_rcnn.outputs import locked
 
 logger = logging.getLogger(__name__)
@@ -39,11 +39,7 @@ def completed(request: JobRequest) -> JobRequest:
     stated, is_open = request.stated_config(), request.leaves_config_open()
     folder = None if is_open and "OUTPUT_DIR" not in request.overrides else RunFolder(stated.OUTPUT_DIR)
     begun = stored_sides(folder.path) if folder and request.resume and folder.is_used() else None
-    share = request.val_share
-    if not request.config_file and not stated.DATASETS.TEST and (is_open or begun):
-        share = share or (begun.share if begun else DEFAULT_SHARE)
-    if begun and "DATASETS.TRAIN" not in request.overrides and share == begun.share:
-        share = None  # the stored config names the split already
+    share = _share_to_hold_out(request, stated, begun)
     if not (is_open or share or request.epochs) or not stated.DATASETS.TRAIN:
         return request
     if folder:
@@ -69,11 +65,18 @@ def completed(request: JobRequest) -> JobRequest:
     return replace(request, overrides={**request.overrides, **settings})
 
 
+def _share_to_hold_out(request: JobRequest, stated: CfgNode, begun: Sides | None) -> float | None:
+    if begun and "DATASETS.TRAIN" not in request.overrides and request.val_share in (None, begun.share):
+        return None  # the stored config names the split already
+    if request.val_share or request.config_file or stated.DATASETS.TEST:
+        return request.val_share
+    return begun.share if begun else DEFAULT_SHARE if request.leaves_config_open() else None
+
+
 def _with_model(request: JobRequest, stated: CfgNode, train: Dataset) -> JobRequest:
     if not train.trainable.any():
         raise UserError(f"{train.source} has no objects to train on")
-    weights = stated.MODEL.WEIGHTS
-    trained = read_trained(weights).config if weights and not weights.startswith(pretrained.PREFIX) else None
+    trained = next(ancestors(stated.MODEL.WEIGHTS), None)
     has_masks = stated.MODEL.MASK_ON if "MODEL.MASK_ON" in request.overrides else _has_outlines(train)
     name = USUAL_CONFIG.replace("faster", "mask") if has_masks else USUAL_CONFIG
     if trained and family_of(trained) is not RCNN:

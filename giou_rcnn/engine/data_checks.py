@@ -7,8 +7,9 @@ from detectron2.config import CfgNode
 
 from giou_rcnn.data.leaks import check_held_out
 from giou_rcnn.data.messages import first_few
+from giou_rcnn.engine.lineage import ancestors, data_of
 from giou_rcnn.errors import UserError
-from giou_rcnn.loading.catalog import is_registered, load_dataset
+from giou_rcnn.loading.catalog import is_official
 from giou_rcnn.loading.job_data import JobData
 
 logger = logging.getLogger(__name__)
@@ -24,21 +25,16 @@ def refuse_unlearnable_classes(data: JobData) -> None:
         )
 
 
-def check_leaks(cfg: CfgNode, data: JobData, scored: CfgNode | None) -> None:
-    """`scored` is the config of weights that are only being scored."""
+def check_leaks(cfg: CfgNode, data: JobData) -> None:
     if cfg.GIOU.ALLOW_LEAKS:
         return
-    train = data.train
-    if _are_official_splits(cfg, data):
+    if _are_official_splits(cfg, data) or not data.test:
         return
-    if scored:
-        try:
-            train = [load_dataset(name, scored.GIOU.IMAGES) for name in scored.DATASETS.TRAIN]
-        except UserError as error:
-            logger.warning("Cannot tell whether these images were trained on: %s", error)
-    for dataset in data.test.values():
-        for line in check_held_out(dataset, train, "--train") if dataset.labelled else ():
-            logger.warning("%s", line)
+    earlier = data_of(ancestors(cfg.MODEL.WEIGHTS))
+    for role, seen in {"--train": data.train, "the weights' training data": earlier}.items():
+        for dataset in data.test.values():
+            for line in check_held_out(dataset, seen, role) if dataset.labelled else ():
+                logger.warning("%s", line)
 
 
 def _are_official_splits(cfg: CfgNode, data: JobData) -> bool:
@@ -46,4 +42,4 @@ def _are_official_splits(cfg: CfgNode, data: JobData) -> bool:
     names = [*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST]
     trained_on = {file for dataset in data.train for file in dataset.image_files}
     apart = all(trained_on.isdisjoint(dataset.image_files) for dataset in data.test.values())
-    return apart and all(is_registered(name) and name.startswith(("coco_20", "voc_20")) for name in names)
+    return apart and all(map(is_official, names))

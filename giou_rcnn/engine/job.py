@@ -1,6 +1,7 @@
 """What `giou-rcnn train` does: check everything first, then train or score."""
 
 import logging
+import shutil
 from contextlib import ExitStack
 from functools import partial
 
@@ -43,7 +44,10 @@ def run_job(request: JobRequest) -> Results:
     # As a container's first process, we would ignore SIGTERM without a handler.
     with on_stop_signal(stop_now), job_log(comm.is_main_process()) as log, ExitStack() as held:
         if not request.eval_only:
+            gets_folder = request.leaves_config_open() and "OUTPUT_DIR" not in request.overrides
             request = on_main(partial(completed, request))
+            if gets_folder and comm.is_main_process():
+                held.callback(_remove_if_unused, RunFolder(request.overrides["OUTPUT_DIR"]))
         stated = request.stated_config()
         _prepare_device(stated, inference_dtype(stated) if request.eval_only else compute_dtype(stated))
         try:
@@ -56,6 +60,12 @@ def run_job(request: JobRequest) -> Results:
         if comm.is_main_process():
             _report(folder, results)
         return in_stock_shape(results)
+
+
+def _remove_if_unused(folder: RunFolder) -> None:
+    """A refused job leaves no gap in the runs' numbers."""
+    if not folder.is_used() and not folder.log.exists():
+        shutil.rmtree(folder.path)
 
 
 def _prepare_device(cfg: CfgNode, dtype: torch.dtype) -> None:

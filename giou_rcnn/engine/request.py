@@ -7,7 +7,7 @@ from typing import Any
 
 from detectron2.config import CfgNode
 
-from giou_rcnn.checkpoint.run_folder import SPLIT, RunFolder, read_trained
+from giou_rcnn.checkpoint.run_folder import RunFolder, read_trained
 from giou_rcnn.config.checks import check_settings
 from giou_rcnn.config.defaults import default_config
 from giou_rcnn.config.files import add_implied_settings, names_device, read_config
@@ -74,14 +74,7 @@ class JobRequest:
                 "Name labels with --train or a config with --config-file. "
                 "For --resume and --eval-only, name the OUTPUT_DIR of a run."
             )
-        for role in ("TRAIN", "TEST"):  # a run's own split moves with its folder
-            cfg.DATASETS[role] = tuple(
-                str(own)
-                if name.endswith(f"/{SPLIT}/{Path(name).name}")
-                and (own := Path(output, SPLIT, Path(name).name)).exists()
-                else name
-                for name in cfg.DATASETS[role]
-            )
+        RunFolder(output).adopt_split(cfg)
         cfg.OUTPUT_DIR = output
         if cfg.GIOU.STEPS_FOLLOW_LENGTH:
             cfg.SOLVER.STEPS = steps_for(flatten(cfg), self.overrides.get(LENGTH, cfg.SOLVER.MAX_ITER))

@@ -72,6 +72,11 @@ def resolve(
         if trained:
             _take_input_settings(cfg, trained, named)
 
+    if trained and (resumed or request.eval_only) and cfg.GIOU.CLASSES != trained.GIOU.CLASSES:
+        raise UserError(
+            f"The model was trained with --classes {trained.GIOU.CLASSES!r}, which cannot change now. "
+            "To score it on other classes, give its detections.json to `giou-rcnn evaluate --classes`."
+        )
     known_classes = trained.GIOU.CLASS_NAMES if trained else classes
     data = read_job_data(
         cfg, train, known_classes, may_change_classes=not (request.eval_only or resumed or classes)
@@ -79,7 +84,7 @@ def resolve(
     data = _with_one_pixel_range(cfg, data, resumed, "GIOU.PIXEL_RANGE" in named)
     if not resumed:
         refuse_unlearnable_classes(data)
-        on_main(lambda: check_leaks(cfg, data, trained if request.eval_only else None))
+        on_main(lambda: check_leaks(cfg, data))
     if resumed and resumed.TEST.DETECTIONS_PER_IMAGE == cfg.TEST.DETECTIONS_PER_IMAGE:
         named.add("TEST.DETECTIONS_PER_IMAGE")
     _fit_to_data(cfg, data, named)

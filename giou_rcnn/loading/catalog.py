@@ -18,6 +18,10 @@ def is_registered(name: str) -> bool:
     return name in DatasetCatalog
 
 
+def is_official(name: str) -> bool:
+    return is_registered(name) and name.startswith(("coco_20", "voc_20"))
+
+
 def load_dataset(name: str, images: str = "", classes: str = "") -> Dataset:
     """A data set by its name in Detectron2's catalog, or by the path of its labels."""
     return with_chosen_classes(_load(name, images), classes)

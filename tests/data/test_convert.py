@@ -158,3 +158,19 @@ def test_detections_follow_the_choice_of_classes(coco, save, tmp_path, choice):
     scores = json.loads((tmp_path / "scores.json").read_text())["bbox"]
     assert scores["AP"] == pytest.approx(100)
     assert "AP-dog" not in scores
+
+
+def test_one_list_gives_every_split_the_same_class_numbers(coco, save, tmp_path):
+    assert convert(save(coco), "yolo", tmp_path / "out", "--classes", "bird\ncat\ndog") == 0
+    after = read_dataset(tmp_path / "out")
+    assert (after.class_names, after.class_index.tolist()) == (["bird", "cat", "dog"], [2, 1, 1])
+
+
+def test_an_exif_turn_that_the_labels_ignore_is_not_passed_on(coco, save, pixels, tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(pixels).save(tmp_path / "a.jpg", exif=exif)
+    assert convert(save(coco), "yolo", tmp_path / "out") == 0
+    np.testing.assert_allclose(
+        read_dataset(tmp_path / "out").boxes, [each["bbox"] for each in coco["annotations"]]
+    )

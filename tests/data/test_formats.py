@@ -106,6 +106,7 @@ def test_a_data_yaml_names_its_splits(lay):
         ("2 0.5 0.5 0.2 0.2", "not among the 2"),
         ("1 40 30 20 30", "pixels"),
         ("1 0,5 0,5 0,2 0,2", "other than numbers"),
+        ("0 .5 .5 .2 .2 .5 .5 2 .45 .45 2", "keypoints"),
         ("1 nan 0.5 0.2 0.2", "other than numbers"),
         ("0.5 0.5 0.5 0.2 0.2", "whole"),
     ],
@@ -212,7 +213,11 @@ def test_csv_as_tools_and_spreadsheets_save_it(lay, text):
         ("a.xml", cvat('<box label="dog" xtl="1"/>'), r"shape 1 of a\.jpg: lacks 'ytl'"),
         ("b.csv", "a.jpg,30,15,50,45,dog\nTotal,,,,,", r"b\.csv, line 2.*names no image"),
         ("a.json", {"shapes": [], "imageWidth": float("inf")}, r"a\.json: cannot be read"),
-        ("a.json", {"shapes": [{"label": "a", "points": [], "shape_type": "Box"}]}, "no shape_type 'Box'"),
+        (
+            "a.json",
+            {"shapes": [{"label": "a", "points": [[1, 1]], "shape_type": "Box"}]},
+            "no shape_type 'Box'",
+        ),
         ("a.xml", "<annotations><track/></annotations>", "CVAT for video.*Export"),
         ("a.json", [task({"rle": [1], "brushlabels": ["dog"]})], "brush.*Export as COCO"),
         ("a.json", {"a.jpg1": {"regions": [{"shape_attributes": {}}]}}, "VGG Image Annotator.*COCO"),
@@ -251,3 +256,23 @@ def test_real_exports_of_the_same_labels_agree(real_data):
 def test_real_sets_are_read_as_they_lie(real_data, path, images, count):
     dataset = read_dataset(real_data / path)
     assert (len(dataset.image_ids), len(dataset.boxes)) == (images, count)
+
+
+def test_a_path_that_exists_is_meant_and_a_misspelt_one_is_refused(lay):
+    description = "train: [images, ../old/images]\nval: vaild/images\nnames: [cat, dog]"
+    folder = lay({"new/data.yaml": description, "new/images/a.jpg": None, "old/images/b.jpg": None})
+    assert read_dataset(folder / "new/data.yaml").image_ids == ["a", "b"]
+    with pytest.raises(UserError, match="vaild/images, which is not in"):
+        read_dataset(folder / "new/data.yaml:val")
+
+
+def test_capitals_links_and_other_yaml_files_change_nothing(lay):
+    others = {"coco.yaml": "train: elsewhere\nnames: [person, bike]", "set/args.yaml": "keep_filenames: true"}
+    folder = lay(
+        others
+        | {"set/Images/a.jpg": None, "set/Labels/a.txt": LINE, "more/b.jpg": None, "classes.txt": "cat\ndog"}
+    )
+    (folder / "set/Images/more").symlink_to(folder / "more")
+    (folder / "more/loop").symlink_to(folder / "set/Images")
+    dataset = read_dataset(folder / "set")
+    assert (objects(dataset), dataset.image_ids) == ([OBJECT], ["a", "more/b"])

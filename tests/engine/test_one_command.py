@@ -199,3 +199,35 @@ def test_the_schedule_follows_the_length_and_the_rate_the_batch():
 @pytest.mark.parametrize("flags", [("--val", "1.5"), ("--epochs", "0"), ("--val", "0.2", "--eval-only")])
 def test_senseless_flags_are_refused(labels, command, flags):
     assert command("--train", labels, *flags) == 1
+
+
+def test_what_earlier_runs_trained_on_is_known_through_a_chain_and_a_new_export(
+    labels, shapes, command, capsys
+):
+    one = {"SOLVER.MAX_ITER": 1}
+    assert command("--train", labels, OUTPUT_DIR="a/first", **one) == 0
+    further = {"MODEL.WEIGHTS": "a/first/model_final.pth", "OUTPUT_DIR": "b/second"} | one
+    assert command("--train", shapes / "train.json", "--val", labels, **further) == 1
+    assert "the weights' training data" in capsys.readouterr().err
+    assert command("--train", shapes / "train.json", "--val", shapes / "val.json", **further) == 0
+    exported = shutil.copytree(labels.parent, Path("exported")) / labels.name
+    for file in read_dataset(exported).image_files:
+        Image.open(file).copy().save(file, quality=90, compress_level=1)
+    assert sides(chosen(exported, **{"MODEL.WEIGHTS": "b/second"})) == sides(
+        RunFolder("a/first").read_config()
+    )
+
+
+def test_a_runs_split_holds_its_choice_of_classes_once(labels, command, capsys):
+    first, second, third = read_dataset(labels).class_names
+    flags = "--train", labels, "--classes", f"{first}={second},{second}={first},{third}="
+    assert command(*flags, **{"SOLVER.MAX_ITER": 1}) == 0
+    assert [second, first] == RunFolder("runs/run_1").read_config().GIOU.CLASS_NAMES
+    assert main(["evaluate", "runs/run_1/split/val.json", "runs/run_1/detections.json"]) == 0
+    assert main(["train", "--eval-only", "--classes", first, "OUTPUT_DIR", "runs/run_1"]) == 1
+    assert "cannot change now" in capsys.readouterr().err
+
+
+def test_a_refused_job_leaves_no_numbered_folder(labels, command):
+    assert command("--train", labels, "--val", labels) == 1
+    assert not any(Path("runs").iterdir())

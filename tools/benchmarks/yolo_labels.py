@@ -45,9 +45,7 @@ def _supervision() -> Callable[[Path], int]:
     from supervision import DetectionDataset
 
     def read(folder: Path) -> int:
-        dataset = DetectionDataset.from_yolo(
-            *(str(folder / name) for name in ("images", "labels", "data.yaml"))
-        )
+        dataset = DetectionDataset.from_yolo(f"{folder}/images", f"{folder}/labels", f"{folder}/data.yaml")
         return sum(map(len, dataset.annotations.values()))
 
     return read

@@ -61,6 +61,7 @@ class _Scoring(msgspec.Struct):
 
     protocol: Literal["coco", "voc07", "voc"]
     ignore_means_difficult: bool
+    class_choice: str = ""  # in a run's own split, which must not have it applied twice
 
 
 class _File(msgspec.Struct):
@@ -90,7 +91,7 @@ def read(path: Path, images_folder: Path | None) -> RawLabels:
     raw = from_lists(path, images, annotations, categories, usual_folders(path.parent, splits))
     if scoring := file.giou_rcnn:
         rules: Any = {"protocol": scoring.protocol, "difficult_is_ignore": not scoring.ignore_means_difficult}
-        return replace(raw, dataset=replace(raw.dataset, **rules))
+        return replace(raw, dataset=replace(raw.dataset, class_choice=scoring.class_choice, **rules))
     return raw
 
 
@@ -211,7 +212,7 @@ def _classes(path: Path, categories: list[Category], used_ids: set[str]) -> list
 
 
 def write(dataset: Dataset, names: Sequence[str]) -> Files:
-    yield "labels.json", as_coco(dataset, [f"images/{name}" for name in names])
+    yield "labels.json", as_coco(replace(dataset, class_choice=""), [f"images/{name}" for name in names])
 
 
 def as_coco(dataset: Dataset, file_names: Sequence[str]) -> bytes:
@@ -242,7 +243,7 @@ def as_coco(dataset: Dataset, file_names: Sequence[str]) -> bytes:
     images = zip(image_ids, file_names, dataset.image_sizes.tolist(), strict=True)
     content = {
         "info": {},
-        "giou_rcnn": _Scoring(dataset.protocol, not dataset.difficult_is_ignore),  # type: ignore[arg-type]
+        "giou_rcnn": _Scoring(dataset.protocol, not dataset.difficult_is_ignore, dataset.class_choice),  # type: ignore[arg-type]
         "images": [
             {"id": own, "file_name": as_text(name), "height": h, "width": w} for own, name, (h, w) in images
         ],

@@ -29,7 +29,12 @@ def _is_labelme(file: Path) -> bool:
 
 
 def find(folder: Path) -> list[Path]:
-    places = folder, subfolder(folder, "annotations"), subfolder(folder, "images")
+    places = (
+        folder,
+        subfolder(folder, "annotations"),
+        subfolder(folder, "images"),
+        subfolder(folder, "labels"),
+    )
     return [
         place for place in places if any(map(_is_labelme, itertools.islice(place.glob("[!.]*.json"), 5)))
     ][:1] or (
@@ -69,8 +74,12 @@ def _shape(record: dict[str, Any], size: tuple[int, int], where: str) -> Shape |
     name, points, group = (
         str(record["label"] or ""),
         np.array(record["points"], float),
-        record.get("group_id"),
+        None if record.get("group_id") is None else str(record["group_id"]),
     )
+    if name in ("__ignore__", "_background_"):  # LabelMe's own, for pixels of no object
+        return None
+    if not points.size:
+        raise ValueError("it has no points")
     match record.get("shape_type") or "polygon":
         case "polygon":
             return Shape.of_polygon(name, points.tolist(), where, group=group)

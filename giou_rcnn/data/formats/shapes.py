@@ -143,7 +143,7 @@ def raw_labels_of(
     covers_folder: bool = False,
 ) -> RawLabels:
     """`passed_over` names what was not read, under the reason."""
-    shapes, owners = [], []
+    shapes, owners, grouped = [], [], []
     for index, page in enumerate(pages):
         groups = defaultdict(list)
         for place, shape in enumerate(page.shapes):
@@ -151,6 +151,7 @@ def raw_labels_of(
                 raise UserError(f"{source}: {shape.where.removeprefix(f'{source}, ')} has no class.")
             groups[place if shape.group is None else (shape.name, shape.group)].append(shape)
         shapes += [_joined(parts, page.size) for parts in groups.values()]
+        grouped += [parts[0].where for parts in groups.values() if len(parts) > 1 and not parts[0].mask]
         owners += [index] * len(groups)
     names = list(
         dict.fromkeys([*map(class_key, listed_classes), *sorted({class_key(each.name) for each in shapes})])
@@ -174,6 +175,7 @@ def raw_labels_of(
         difficult=np.array([each.difficult for each in shapes], bool),
         problems=[line for what, items in (passed_over or {}).items() for line in tally_of(what, items)],
     )
+    dataset.problems.extend(tally_of("boxes joined with the others of their group", grouped))
     is_rotated = any(each.clockwise is not None for each in shapes)
     return RawLabels(
         dataset,

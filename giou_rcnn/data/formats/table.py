@@ -24,6 +24,7 @@ _COLUMNS = {
     "box height": ("bboxheight", "boxheight"),
     "image width": ("imagewidth", "imgwidth"),
     "image height": ("imageheight", "imgheight"),
+    "score": ("score", "confidence", "conf"),
     "width": ("width", "w"),  # the image's if the far corner is given, and else the box's
     "height": ("height", "h"),
 }
@@ -52,6 +53,8 @@ def read(path: Path, images: Path | None) -> RawLabels:
                 continue
             if columns is None and len(cells) == 6 and is_image_name(parts_of(cells[0])[-1]):
                 columns = _WITHOUT_HEADER
+            if columns is None and sum(bool(re.fullmatch(r"-?[\d.]+", cell)) for cell in cells) >= 4:
+                break  # a row of boxes, and not a title above the header
             if columns:
                 with reading(where):
                     _add_row(
@@ -62,9 +65,12 @@ def read(path: Path, images: Path | None) -> RawLabels:
     except csv.Error as error:
         raise UserError(f"{path}, line {rows.line_num}: {error}.") from None
     if columns is None:
-        raise WrongFormat(f"{path}: no row names the columns filename, class, xmin, ymin, xmax and ymax.")
+        raise WrongFormat(f"{path}: no header names the columns filename, class, xmin, ymin, xmax and ymax.")
     folders = usual_folders(path.parent, re.split(r"[_.-]", path.stem))
-    return raw_labels_of(path, "CSV", [pages[file] for file in sorted(pages)], folders, covers_folder=True)
+    raw = raw_labels_of(path, "CSV", [pages[file] for file in sorted(pages)], folders, covers_folder=True)
+    if "score" in columns:
+        raw.dataset.problems.append("it has a column of scores: these may be detections, not labels")
+    return raw
 
 
 def _columns_of(cells: list[str]) -> dict[str, int] | None:

@@ -16,12 +16,12 @@ from numpy.typing import NDArray
 from giou_rcnn.data import limits
 from giou_rcnn.data.dataset import Dataset
 from giou_rcnn.data.formats import yolo_layout
-from giou_rcnn.data.formats.shapes import looks_like, mentions, read_text
+from giou_rcnn.data.formats.shapes import looks_like, read_text
 from giou_rcnn.data.formats.writing import Files, Item, as_line, sheets_of
 from giou_rcnn.data.formats.yolo_layout import Layout
 from giou_rcnn.data.identity import is_image_name
 from giou_rcnn.data.image_checks import probe_all
-from giou_rcnn.data.locate import files_in, names_in, subfolder
+from giou_rcnn.data.locate import names_in, subfolder
 from giou_rcnn.data.masks import NULL, mask_box
 from giou_rcnn.data.messages import first_few, tally, tally_of
 from giou_rcnn.data.raw_labels import RawLabels, WrongFormat
@@ -35,13 +35,11 @@ _FIRST_LINE = re.compile(r"\s*\d+(\.0*)?(\s+[-+.\deE]+){4,}\s*$")
 
 
 def find(folder: Path) -> list[Path]:
-    if descriptions := [
-        f for suffix in (".yaml", ".yml") for f in files_in(folder, suffix) if mentions(f, "names")
-    ]:
+    if descriptions := yolo_layout.descriptions_in(folder):
         return descriptions
     places = (
         subfolder(folder, "labels"),
-        Path(yolo_layout.swap_folder(f"{folder.absolute()}/", "images", "labels")),
+        Path(yolo_layout.swap_folder(str(folder.absolute()), "images", "labels")),
     )
     return [folder] if any(looks_like(_FIRST_LINE, place) for place in places) else []
 
@@ -93,7 +91,7 @@ def _label_files(source: Path, layout: Layout, images: Path | None) -> tuple[lis
 
     @functools.cache
     def labels_for(folder: str, root: str) -> dict[str, str]:
-        places = [yolo_layout.swap_folder(f"{folder}/", "images", "labels")[:-1], folder]
+        places = [yolo_layout.swap_folder(folder, "images", "labels"), folder]
         if images and source.is_dir():
             places[:0] = (
                 f"{each.absolute()}{folder[len(root) :]}" for each in (subfolder(source, "labels"), source)
@@ -131,7 +129,7 @@ class _Lines:
         self.values = np.fromiter(map(_as_float, words), np.float64, len(words))
         faulty: Any = np.add.reduceat(~np.isfinite(self.values), self.starts) if words else []
         self.refuse(
-            faulty, "it holds something other than numbers. If this is KITTI's format, convert it to COCO"
+            faulty, "it holds something other than numbers in UTF-8. If it is KITTI's, convert it to COCO"
         )
 
     def where(self, row: int) -> str:
@@ -176,6 +174,13 @@ def _objects(
         boxes.max(axis=1, initial=0) > 2,
         "its numbers look like pixels, but YOLO's are fractions of the image",
     )
+    if is_outline.any():
+        beyond = np.abs(lines.values - 0.5) > 1.25
+        beyond[lines.starts] = False
+        lines.refuse(
+            is_outline & np.logical_or.reduceat(beyond, lines.starts),
+            "a point is far outside the image. If these are keypoints, add `kpt_shape` to the data.yaml",
+        )
     boxes = np.hstack([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, 2:]]) * np.tile(frames, 2)
 
     masks, rotations = None, None
