@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from giou_rcnn.ops.overlap import Overlap
+from giou_rcnn.ops.rotated import RotatedOverlap
 
 
 def _reduce(loss: Tensor, reduction: str) -> Tensor:
@@ -33,6 +34,16 @@ def diou_loss(boxes1: Tensor, boxes2: Tensor, reduction: str = "none") -> Tensor
 def ciou_loss(boxes1: Tensor, boxes2: Tensor, reduction: str = "none") -> Tensor:
     """1 - CIoU, in [0, 2.5] (Zheng et al., AAAI 2020)."""
     return _reduce(1 - Overlap(boxes1, boxes2).ciou(), reduction)
+
+
+def rotated_iou_loss(boxes1: Tensor, boxes2: Tensor, reduction: str = "none") -> Tensor:
+    """1 - IoU of (cx, cy, w, h, degrees) boxes."""
+    return _reduce(1 - RotatedOverlap(boxes1, boxes2).iou(), reduction)
+
+
+def rotated_giou_loss(boxes1: Tensor, boxes2: Tensor, reduction: str = "none") -> Tensor:
+    """1 - GIoU of (cx, cy, w, h, degrees) boxes, enclosed by their convex hull."""
+    return _reduce(1 - RotatedOverlap(boxes1, boxes2).giou(), reduction)
 
 
 OVERLAP_LOSSES = {"iou": iou_loss, "giou": giou_loss, "diou": diou_loss, "ciou": ciou_loss}

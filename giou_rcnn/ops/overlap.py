@@ -11,17 +11,21 @@ def _is_zero(area: Tensor) -> Tensor:
     return area <= math.sqrt(torch.finfo(area.dtype).tiny)
 
 
-def _ratio(part: Tensor, whole: Tensor) -> Tensor:
+def ratio(part: Tensor, whole: Tensor) -> Tensor:
     """part / whole, and 0 with no gradient where there is no whole. An added eps would depend on scale."""
     empty = _is_zero(whole)
     return torch.where(empty, 0, part / torch.where(empty, 1, whole))
 
 
-def _ordered_corners(boxes: Tensor) -> tuple[Tensor, Tensor]:
-    if boxes.shape[-1:] != (4,):
-        raise ValueError(f"Boxes must have shape (..., 4), not {tuple(boxes.shape)}")
+def checked_boxes(boxes: Tensor, numbers: int) -> Tensor:
+    if boxes.shape[-1:] != (numbers,):
+        raise ValueError(f"Boxes must have shape (..., {numbers}), not {tuple(boxes.shape)}")
     # The area of a 256-pixel square is past fp16's range.
-    boxes = boxes.to(torch.promote_types(boxes.dtype, torch.float32))
+    return boxes.to(torch.promote_types(boxes.dtype, torch.float32))
+
+
+def _ordered_corners(boxes: Tensor) -> tuple[Tensor, Tensor]:
+    boxes = checked_boxes(boxes, 4)
     first, second = boxes[..., :2], boxes[..., 2:]
     return torch.minimum(first, second), torch.maximum(first, second)
 
@@ -49,7 +53,7 @@ class Overlap:
         self._enclosure = torch.maximum(high1, high2) - torch.minimum(low1, low2)
         intersection = _area((torch.minimum(high1, high2) - torch.maximum(low1, low2)).clamp(min=0))
         self._union = _area(self._size1) + _area(self._size2) - intersection
-        self._iou = _ratio(intersection, self._union)
+        self._iou = ratio(intersection, self._union)
 
     def iou(self) -> Tensor:
         return self._iou
@@ -57,17 +61,17 @@ class Overlap:
     def giou(self) -> Tensor:
         """IoU less the share of the enclosing box that neither box covers."""
         enclosure = _area(self._enclosure)
-        return self._iou - _ratio(enclosure - self._union, enclosure)
+        return self._iou - ratio(enclosure - self._union, enclosure)
 
     def diou(self) -> Tensor:
         """IoU less the squared distance of the centres, relative to the enclosing box's diagonal."""
         centre_shift = (self._corner_shifts[0] + self._corner_shifts[1]) / 2
-        return self._iou - _ratio(centre_shift.square().sum(-1), self._enclosure.square().sum(-1))
+        return self._iou - ratio(centre_shift.square().sum(-1), self._enclosure.square().sum(-1))
 
     def ciou(self) -> Tensor:
         """DIoU less a term for the difference in aspect ratio, whose weight carries no gradient."""
         aspect = (2 / math.pi * (_angle(self._size1) - _angle(self._size2))).square()
-        weight = _ratio(aspect, 1 - self._iou + aspect).detach()
+        weight = ratio(aspect, 1 - self._iou + aspect).detach()
         return self.diou() - weight * aspect
 
 

@@ -7,8 +7,7 @@ from tiny import YOLO, narrow_config
 
 from giou_rcnn.data import read_dataset
 from giou_rcnn.loading.batches import TrainingBatches
-from giou_rcnn.modeling.colour import RandomHSV
-from giou_rcnn.modeling.yolo.augmentation import training_augmentation
+from giou_rcnn.modeling.yolo.augmentation import RandomHSV, training_augmentation
 
 
 def test_boxes_follow_their_pixels_through_jitter_flip_and_placement():

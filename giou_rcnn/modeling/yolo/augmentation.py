@@ -1,11 +1,13 @@
 """Darknet's training augmentation. Like stock's, it draws from NumPy's global generator."""
 
+from functools import partial
+
 import numpy as np
 from detectron2.config import CfgNode
 from detectron2.data import transforms as T
 from numpy.typing import NDArray
+from PIL import Image
 
-from giou_rcnn.modeling.colour import RandomHSV
 from giou_rcnn.modeling.yolo.detector import GREY
 
 Pixels = NDArray[np.uint8]
@@ -35,6 +37,26 @@ class JitteredFit(T.Augmentation):
         stretched = np.array(image.shape[:2]) * np.random.uniform(1 - self.jitter, 1 + self.jitter, 2)
         size = (stretched * self.side / stretched.max()).round().clip(min=1).astype(int)
         return T.ResizeTransform(*image.shape[:2], *size.tolist())
+
+
+class RandomHSV(T.Augmentation):
+    """Turn the hue by up to `hue` of a circle, and multiply or divide the others by up to their factors."""
+
+    def __init__(self, hue: float, saturation: float, exposure: float) -> None:
+        self.hue, self.saturation, self.exposure = hue, saturation, exposure
+
+    def get_transform(self, image: Pixels) -> T.Transform:
+        if (self.hue, self.saturation, self.exposure) == (0, 1, 1):
+            return T.NoOpTransform()  # the way through 8-bit HSV alone would round the colours
+        levels = np.arange(256)
+        turned = (levels + round(255 * np.random.uniform(-self.hue, self.hue))) % 255
+        factors = np.random.uniform(1, [self.saturation, self.exposure]) ** np.random.choice([-1, 1], 2)
+        scaled = (factors[:, None] * levels).round().clip(max=255).astype(int)
+        return T.ColorTransform(partial(_look_up_in_hsv, table=[*turned.tolist(), *scaled.ravel().tolist()]))
+
+
+def _look_up_in_hsv(rgb: Pixels, table: list[int]) -> Pixels:
+    return np.asarray(Image.fromarray(rgb).convert("HSV").point(table).convert("RGB"))
 
 
 class RandomPlacement(T.Augmentation):
