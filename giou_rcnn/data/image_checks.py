@@ -1,5 +1,6 @@
 """Check a data set's list of images, and the files themselves."""
 
+import time
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,8 +16,8 @@ from giou_rcnn.data.messages import first_few, tally
 from giou_rcnn.data.pixel_range import joined, range_of_set
 from giou_rcnn.errors import UserError
 
-_THREADS = 8  # they mostly wait, on a network disk above all
-_CHUNK = 64
+# Threads help where a file must be waited for or decoded. On cached headers they only fight over the GIL.
+_THREADS, _CHUNK, _SLOW_SECONDS = 8, 256, 4e-4
 
 
 def check_image_list(dataset: Dataset) -> None:
@@ -86,8 +87,13 @@ def probe_all(source: Path, paths: list[str]) -> list[Header]:
             return error
 
     chunks = [paths[start : start + _CHUNK] for start in range(0, len(paths), _CHUNK)]
+    results: list[Header | UserError] = []
     with ThreadPoolExecutor(_THREADS) as pool:
-        results = [each for done in pool.map(lambda chunk: list(map(probe, chunk)), chunks) for each in done]
+        is_slow = False
+        for chunk in chunks:
+            start = time.perf_counter()
+            results += (pool.map if is_slow else map)(probe, chunk)
+            is_slow = (time.perf_counter() - start) / len(chunk) > _SLOW_SECONDS
     if failures := [each for each in results if isinstance(each, UserError)]:
         raise UserError(f"{source}: unreadable images ({len(failures):,}): {first_few(failures)}")
     return [each for each in results if isinstance(each, Header)]

@@ -87,12 +87,16 @@ def probe_image(path: str, whole: bool = True) -> Header:
         header = Header((image.height, image.width), _orientation(image), pages=pages)
         if image.mode in _DEEP_MODES or _is_deep_colour(image):
             return header._replace(value_span=span_of(_colours(_values(image))))
-        end_mark = _END_MARKS.get(image.format or "")
-        with Path(path).open("rb") as stream:
-            stream.seek(max(0, stream.seek(0, os.SEEK_END) - 8))
-            if whole and not (end_mark and stream.read().endswith(end_mark)):
-                image.load()
+        if whole and not _ends_properly(image):
+            image.load()
         return header
+
+
+def _ends_properly(image: Any) -> bool:
+    if not (end_mark := _END_MARKS.get(image.format)):
+        return False
+    image.fp.seek(-len(end_mark), os.SEEK_END)
+    return bool(image.fp.read() == end_mark)
 
 
 @contextmanager
