@@ -17,6 +17,8 @@ from giou_rcnn.files import atomic_write
 
 logger = logging.getLogger(__name__)
 
+_SLOW_STEPS = 10  # the first ones compile kernels, and say little about the pace
+
 
 def _mean(values: list[Any]) -> float:
     tensors = [value.reshape(()) for value in values if torch.is_tensor(value)]
@@ -68,10 +70,13 @@ class History:
         self._events = SummaryWriter(str(path.parent), purge_step=steps_done or None)
         self._bar = tqdm(desc="Training", initial=steps_done, total=max_steps, unit="step", disable=None)
         self._max_steps, self._has_forecast = max_steps, False
-        self._first_step, self._started = steps_done, time.perf_counter()
+        self._counted, self._untimed, self._started = 0, 0, time.perf_counter()
 
     def count_step(self) -> None:
         self._bar.update()
+        self._counted += 1
+        if self._counted == _SLOW_STEPS:
+            self._untimed, self._started = _SLOW_STEPS, time.perf_counter()
 
     def add_row(self, steps: int, values: dict[str, float]) -> None:
         with self._path.open("a") as stream:
@@ -89,7 +94,8 @@ class History:
         if overlaps := [value for name, value in means.items() if name.endswith("fg_iou")]:
             summary += f"  foreground IoU {overlaps[-1]:.3f}"
         self._bar.set_postfix_str(summary)
-        pace = (time.perf_counter() - self._started) / (steps - self._first_step)
+        timed = self._counted - self._untimed
+        pace = (time.perf_counter() - self._started) / timed if timed else means["time"]
         if not self._has_forecast and steps < self._max_steps:
             logger.info(
                 "Expected time: %s more, and then the scoring",

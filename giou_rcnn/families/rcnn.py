@@ -9,8 +9,7 @@ from detectron2.data import transforms as T
 from detectron2.structures import Instances
 
 from giou_rcnn.families.family import Family
-from giou_rcnn.modeling.colour import RandomHSV
-from giou_rcnn.modeling.rcnn.augmentation import ZoomedWindow
+from giou_rcnn.modeling.rcnn.augmentation import ResizedWindow
 from giou_rcnn.modeling.rcnn.box_masks import BoxMasks
 from giou_rcnn.modeling.rcnn.box_predictor import BOX_LOSS
 
@@ -37,17 +36,13 @@ class RCNNFamily(Family):
 
     def add_defaults(self, cfg: CfgNode) -> None:
         cfg.MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_WEIGHT = None  # the loss's own
-        # ZOOM and COLOUR are the largest factors of change. WINDOW limits the training images' area.
-        cfg.INPUT.RCNN = CfgNode({"ZOOM": 1.0, "WINDOW": 0, "COLOUR": 1.0})
+        cfg.INPUT.RCNN = CfgNode({"WINDOW": 0})  # the side of a square that limits the training images' area
 
     def augmentations(self, cfg: CfgNode) -> list[list[T.Augmentation]]:
-        options, (resize, *flips) = cfg.INPUT.RCNN, detection_utils.build_augmentation(cfg, is_train=True)
-        if options.ZOOM > 1 or options.WINDOW:
-            resize = ZoomedWindow(
-                cfg.INPUT.MIN_SIZE_TRAIN, cfg.INPUT.MAX_SIZE_TRAIN, options.ZOOM, options.WINDOW
-            )
-        hue = (options.COLOUR - 1) / 20
-        return [[resize, *flips, *([RandomHSV(hue, options.COLOUR, options.COLOUR)] if hue else [])]]
+        resize, *flips = detection_utils.build_augmentation(cfg, is_train=True)
+        if window := cfg.INPUT.RCNN.WINDOW:
+            resize = ResizedWindow(cfg.INPUT.MIN_SIZE_TRAIN, cfg.INPUT.MAX_SIZE_TRAIN, window)
+        return [[resize, *flips]]
 
     def decode(self, found: Instances, height: int, width: int) -> Instances:
         if not found.has("pred_masks"):

@@ -15,7 +15,7 @@ from giou_rcnn.data import Dataset
 from giou_rcnn.data.images import read_dataset_image
 from giou_rcnn.data.masks import NO_MASK, RLE, mask_box
 from giou_rcnn.families import family_of
-from giou_rcnn.modeling.rcnn.augmentation import ZoomedWindow
+from giou_rcnn.modeling.rcnn.augmentation import ResizedWindow
 
 Sample = dict[str, Any]
 
@@ -32,7 +32,7 @@ class Mapper:
     def __init__(self, cfg: CfgNode, steps: list[T.Augmentation]) -> None:
         self._family = family_of(cfg)
         self._crops = isinstance(steps[0], T.RandomCrop)
-        self._windows = any(isinstance(step, ZoomedWindow) for step in steps)
+        self._windows = any(isinstance(step, ResizedWindow) for step in steps)
         self._steps = T.AugmentationList(steps)
         self._channels = {"RGB": slice(None), "BGR": slice(None, None, -1)}[cfg.INPUT.FORMAT]
         self._mask_format = cfg.INPUT.MASK_FORMAT

@@ -14,7 +14,7 @@ from tiny import NARROW, narrow_config, weights_of, words
 
 from giou_rcnn import load_config
 from giou_rcnn.engine.optimizer import build_optimizer
-from giou_rcnn.modeling.rcnn.augmentation import ZoomedWindow
+from giou_rcnn.modeling.rcnn.augmentation import ResizedWindow
 
 
 def test_adamw_updates_as_torchs_plain_one_does_in_any_memory_layout():
@@ -60,7 +60,7 @@ def test_boxes_follow_their_pixels_into_a_window():
     image[90:110, 700:730] = 255
     for _ in range(40):
         sample = T.AugInput(image, boxes=box)
-        ZoomedWindow([600], 1000, 1.3, 200)(sample)
+        ResizedWindow([480, 720], 1200, 200)(sample)
         assert np.prod(sample.image.shape[:2]) == pytest.approx(200**2, rel=0.03)
         if (sample.boxes >= 0).all() and (sample.boxes[0, 2:] <= sample.image.shape[1::-1]).all():
             rows, columns = np.nonzero(sample.image[..., 0] > 127)

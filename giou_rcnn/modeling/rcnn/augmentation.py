@@ -1,4 +1,4 @@
-"""Augmentation for fine-tuning an R-CNN. Like stock's, it draws from NumPy's global generator."""
+"""Training an R-CNN on parts of large images. Like stock's, it draws from NumPy's global generator."""
 
 from collections.abc import Sequence
 
@@ -9,23 +9,16 @@ from numpy.typing import NDArray
 _AIMED = 0.8  # the share of windows that are placed over an object, since in a large image most would miss
 
 
-class ZoomedWindow(T.Augmentation):
-    """Resize as stock does, zoom in or out at random, and keep a window of the result.
+class ResizedWindow(T.Augmentation):
+    """Resize as stock does, and keep a part of the result that has at most `window` squared pixels."""
 
-    The window has the size that the image would have had, or `window` squared pixels if that is less.
-    """
-
-    def __init__(self, short_sides: Sequence[int], longest: int, zoom: float, window: int) -> None:
-        self.short_sides, self.longest, self.zoom, self.window = short_sides, longest, zoom, window
+    def __init__(self, short_sides: Sequence[int], longest: int, window: int) -> None:
+        self.short_sides, self.longest, self.window = short_sides, longest, window
 
     def get_transform(self, image: NDArray[np.uint8], boxes: NDArray[np.float64]) -> T.Transform:
         size = np.array(image.shape[:2])
-        usual = min(np.random.choice(self.short_sides) / size.min(), self.longest / size.max())
-        scale = usual * self.zoom ** np.random.uniform(-1, 1)
-        frame = size * usual
-        if self.window:
-            frame = frame * min(1, self.window / frame.prod() ** 0.5)
-        extent = np.minimum(frame / scale, size).round().clip(min=1).astype(int)
+        scale = min(np.random.choice(self.short_sides) / size.min(), self.longest / size.max())
+        extent = (size * min(1, self.window / scale / size.prod() ** 0.5)).round().clip(min=1).astype(int)
         first, last = np.zeros(2), size - extent
         if len(boxes) and np.random.random() < _AIMED:
             box = boxes[np.random.randint(len(boxes))].reshape(2, 2)[:, ::-1]
