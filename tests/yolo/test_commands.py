@@ -105,7 +105,10 @@ def test_a_study_compares_the_papers_losses(shapes, tmp_path, capsys):
 
 def test_fine_tuning_names_the_anchors_that_the_weights_had(overfitted, train, capsys):
     anchors = [[size, size] for size in range(5, 50, 5)]
-    assert train(config=YOLO, **{"MODEL.WEIGHTS": overfitted, "MODEL.YOLO.ANCHORS": anchors}) == 0
+    assert (
+        train("--allow-leaks", config=YOLO, **{"MODEL.WEIGHTS": overfitted, "MODEL.YOLO.ANCHORS": anchors})
+        == 0
+    )
     assert "MODEL.YOLO.ANCHORS '[[10, 13]" in "".join(capsys.readouterr())
 
 
