@@ -15,7 +15,9 @@ def test_a_mask_rcnn_learns_to_find_shapes_that_it_has_not_seen(tmp_path, backbo
         "SOLVER.MAX_ITER": 200,
         "SOLVER.STEPS": (170,),
         "SOLVER.WARMUP_ITERS": 20,
-        "SOLVER.BASE_LR": 0.03,
+        "SOLVER.BASE_LR": 0.03,  # for SGD, which needs clipping at this rate
+        "SOLVER.CLIP_GRADIENTS.ENABLED": True,
+        "SOLVER.CLIP_GRADIENTS.CLIP_TYPE": "norm",
         "MODEL.BACKBONE.FREEZE_AT": 0,
         "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE": 32,
     }
