@@ -25,8 +25,9 @@ def convert(dataset: Dataset, format_name: str, folder: Path, *, with_images: bo
     assert kind.write
     files = dict(kind.write(dataset, names))
     images = {f"{kind.image_folder}/{name}": index for index, name in enumerate(names) if with_images}
+    outputs = dict.fromkeys([*files, *images])
     inputs = {Path(each).resolve() for each in (str(dataset.source), *dataset.image_files)}
-    if folder.resolve() in inputs or any((folder / name).resolve() in inputs for name in (*files, *images)):
+    if folder.resolve() in inputs or any((folder / name).resolve() in inputs for name in outputs):
         raise UserError(f"{folder} holds the input. Choose another --output.")
     if folder.is_file():
         raise UserError(f"{folder} is a file, but --output takes a folder.")
@@ -38,11 +39,9 @@ def convert(dataset: Dataset, format_name: str, folder: Path, *, with_images: bo
         raise UserError(f"{folder} would be read as part of {dataset.source}. Choose another --output.")
     record = Record(folder, "convert")
     with locked(folder):
-        record.refuse_foreign([*files, *images])
+        record.refuse_foreign(outputs)
         # Labels that stayed from another conversion would be read as part of this one.
-        if stale := [
-            name for name in record.entries() if name not in files | images and (folder / name).exists()
-        ]:
+        if stale := [name for name in record.entries() if name not in outputs and (folder / name).exists()]:
             raise UserError(f"{folder} holds another conversion, with {stale[0]}. Choose another --output.")
         for name, index in tqdm(images.items(), "Copying", leave=False, unit="image", disable=None):
             record.write(name, _image_as_labelled(dataset, index))

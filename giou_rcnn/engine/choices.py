@@ -48,9 +48,12 @@ def completed(request: JobRequest) -> JobRequest:
             raise UserError(f"{folder.path} began without --val {share:g}, so it cannot go on with it")
 
     datasets = [load_dataset(name, stated.GIOU.IMAGES) for name in stated.DATASETS.TRAIN]
-    refuse_unknown_classes(stated.GIOU.CLASSES, datasets)
     split = Split(stated, datasets, share, folder.path.parent if folder else _RUNS, begun) if share else None
-    train = with_chosen_classes(split.train if split else joined(datasets), stated.GIOU.CLASSES)
+    if split:
+        train = split.train
+    else:
+        refuse_unknown_classes(stated.GIOU.CLASSES, datasets)
+        train = with_chosen_classes(joined(datasets), stated.GIOU.CLASSES)
     if is_open:
         request = _with_model(request, stated, train)
     if request.epochs or (is_open and LENGTH not in request.overrides):
