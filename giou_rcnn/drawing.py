@@ -11,6 +11,7 @@ from PIL import Image, ImageDraw
 
 from giou_rcnn.data.images import ImageSource, read_image
 from giou_rcnn.data.masks import Patch, decode_mask
+from giou_rcnn.data.rotation import corners_of
 from giou_rcnn.fonts import font_for
 
 Colour = tuple[int, int, int]
@@ -38,12 +39,16 @@ def draw_boxes(
 ) -> Image.Image:
     """A copy of the image with the objects drawn on it.
 
+    Boxes of five numbers are rotated ones.
+
     Each mask is a (height, width) array, a list of COCO polygons, an RLE or None. Earlier objects'
     labels get the better places; a label is left out if it is empty or there is no room for it. A legend
     then shows the `class_names` of the colours.
     """
     canvas = Image.fromarray(read_image(image))
-    boxes = np.asarray(boxes_xyxy, dtype=np.float64).reshape(-1, 4)
+    boxes = np.asarray(boxes_xyxy, dtype=np.float64)
+    outlines = corners_of(boxes) if boxes.shape[1:] == (5,) else None
+    boxes = boxes.reshape(-1, 4) if outlines is None else np.c_[outlines.min(axis=1), outlines.max(axis=1)]
     colours = [colour_of(int(index)) for index in colour_indices]
     for mask, colour in zip(masks, colours, strict=True) if masks is not None else ():
         if mask is not None:
@@ -55,12 +60,17 @@ def draw_boxes(
     legend = {index: class_names[index] for index, _ in commonest}
     font, legible = font_for("".join([*labels, *legend.values()]), max(10, round(scale / 42)))
     visible = []
-    for box, label, colour in zip(boxes, labels, colours, strict=True):
+    thickness = max(1, round(scale / 280))
+    for row, (box, label, colour) in enumerate(zip(boxes, labels, colours, strict=True)):
         left, top, right, bottom = np.clip(box, 0, canvas.size * 2).round().tolist()
         if right > left and bottom > top:  # false for NaN too
-            draw.rectangle(
-                (left, top, right - 1, bottom - 1), outline=colour, width=max(1, round(scale / 280))
-            )
+            if outlines is None:
+                draw.rectangle((left, top, right - 1, bottom - 1), outline=colour, width=thickness)
+            else:
+                draw.line(outlines[row, [0, 1, 2, 3, 0, 1]].ravel().tolist(), colour, thickness, "curve")
+                left, top = np.clip(
+                    outlines[row, outlines[row].sum(axis=1).argmin()], 0, canvas.size
+                ).tolist()
             visible.append(((left, top, right, bottom), legible(label), colour))
 
     taken: list[Rectangle] = []

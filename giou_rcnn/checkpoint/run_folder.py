@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,7 +11,10 @@ from detectron2.config import CfgNode
 
 from giou_rcnn.checkpoint.file import Checkpoint, DamagedCheckpoint, read_checkpoint
 from giou_rcnn.config.files import config_from_dump
+from giou_rcnn.data.class_files import folder_for
+from giou_rcnn.data.dataset import Dataset
 from giou_rcnn.errors import UserError
+from giou_rcnn.families import family_of
 from giou_rcnn.files import atomic_write
 from giou_rcnn.outputs import UNFINISHED, Record
 
@@ -121,10 +124,11 @@ def detections_folders(val_names: Sequence[str]) -> list[str]:
     return numbered if len(numbered) > 1 else [""] * len(numbered)
 
 
-def ending_of(cfg: CfgNode, with_comp4: bool) -> list[str]:
+def ending_of(cfg: CfgNode, datasets: Iterable[Dataset]) -> list[str]:
     """What a job writes when it ends."""
     folders = detections_folders(list(dict.fromkeys(cfg.DATASETS.TEST)))
-    return ["results.json", *(["detections.json", *["comp4"] * with_comp4] if folders == [""] else folders)]
+    by_class = filter(None, (folder_for(dataset, family_of(cfg).is_rotated) for dataset in datasets))
+    return ["results.json", *(["detections.json", *by_class] if folders == [""] else folders)]
 
 
 def new_numbered_folder(parent: Path, name: str) -> Path:

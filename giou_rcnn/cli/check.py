@@ -67,7 +67,7 @@ def _overview(dataset: Dataset) -> list[str]:
         )
         rows["masks"] = dataset.mask_format or "none"
         if dataset.rotated_boxes is not None:
-            rows["boxes"] = "rotated; training and scoring use the upright box around each"
+            rows["boxes"] = "rotated"
     else:
         rows["objects"] = "no labels: fit for prediction, but not for training or scoring"
     return [str(dataset.source), *(f"  {name:<8} {value}" for name, value in rows.items())]
@@ -109,7 +109,12 @@ def _draw(dataset: Dataset, image: int, folder: Path) -> None:
     corners = np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])
     masks = None if dataset.masks is None else dataset.masks[rows]
     picture = draw_boxes(
-        read_dataset_image(dataset, image), corners, labels, classes, masks, dataset.class_names
+        read_dataset_image(dataset, image),
+        corners if dataset.rotated_boxes is None else dataset.rotated_boxes[rows],
+        labels,
+        classes,
+        masks,
+        dataset.class_names,
     )
     with output_file(
         folder / f"{Path(dataset.image_files[image]).stem}.labels-{image}.jpg", "check"

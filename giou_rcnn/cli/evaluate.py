@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from giou_rcnn.data.dataset import Dataset
     from giou_rcnn.metrics import MatchRecord
 
-DETECTIONS_HELP = "COCO results json, or a folder of VOC comp4 files"
+DETECTIONS_HELP = "COCO results json, or a folder of VOC comp4 or DOTA Task 1 files"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,8 +45,8 @@ def add_scoring_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--protocol",
-        choices=["coco", "voc07", "voc"],
-        help="voc07 samples 11 points, voc takes the area under the curve (default: the data's own)",
+        choices=["coco", "voc07", "voc", "dota"],
+        help="voc07 and dota sample 11 points, voc takes the area under the curve (default: the data's own)",
     )
     parser.add_argument(
         "--max-detections",

@@ -110,7 +110,7 @@ def _check_pixel_range(ends: list[Any]) -> None:
 
 def _unread_settings(cfg: CfgNode) -> dict[str, str]:
     """Prefixes of the keys that belong to another family's model, and that family's name."""
-    others = (family for family in FAMILIES.values() if family is not family_of(cfg))
+    others = (family for family in reversed(FAMILIES.values()) if family is not family_of(cfg))
     own = family_of(cfg).own_settings
     return {prefix: family.name for family in others for prefix in family.own_settings if prefix not in own}
 

@@ -13,7 +13,7 @@ from giou_rcnn.data.image_checks import check_image_list, with_checked_files
 from giou_rcnn.data.locate import find_images, unlisted_images
 from giou_rcnn.data.messages import tally, tally_of
 from giou_rcnn.data.raw_labels import RawLabels
-from giou_rcnn.data.rotation import corners_of
+from giou_rcnn.data.rotation import extents_of
 from giou_rcnn.errors import UserError
 
 _SLACK = 2  # pixels by which rounding alone may carry a box over the border
@@ -196,8 +196,7 @@ class _ObjectChecks:
         degrees = np.where(self.kinds == masks.NO_MASK, -np.nan_to_num(self.raw.rotations), 0)
         centres, sizes = self.boxes[:, :2] + self.boxes[:, 2:] / 2, self.boxes[:, 2:]
         rotated, rows = np.column_stack([centres, sizes, (degrees + 180) % 360 - 180]), degrees % 180 != 0
-        extents = np.ptp(corners_of(rotated[rows]), axis=1).round(9)
-        self.boxes[rows] = np.hstack([centres[rows] - extents / 2, extents])
+        self.boxes[rows] = extents_of(rotated[rows])
         return rotated
 
     def _compare_boxes_with_masks(self) -> None:

@@ -2,11 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from giou_rcnn.data.masks import outer_points
+from giou_rcnn.data.rotation import as_rotated, rectangle_around
 from giou_rcnn.errors import UserError
 
 Id = int | str
@@ -33,6 +36,16 @@ class GroundTruth:
     labelled: bool = True  # False for a test set whose labels are withheld
     difficult_is_ignore: bool = False  # it came from COCO's `ignore`, which pycocotools does not read
     left_out: Mapping[str, int] = field(default_factory=dict)  # counts of what the reader had to drop
+    rotated_boxes: NDArray[np.float64] | None = None  # as in rotation.py; `boxes` are around them
+
+    @cached_property
+    def rectangles(self) -> NDArray[np.float64]:
+        """Every object as a rotated box: the smallest around its mask, or else the one that was labelled."""
+        boxes = as_rotated(self.boxes) if self.rotated_boxes is None else self.rotated_boxes.copy()
+        for row, mask in enumerate(self.masks or ()):
+            if mask and len(points := outer_points(mask)):
+                boxes[row] = rectangle_around(points)
+        return boxes
 
 
 @dataclass(frozen=True)
@@ -45,6 +58,7 @@ class Detections:
     boxes: NDArray[np.float64] | None  # (detections, 4): x, y, width, height; None if there are only masks
     masks: Sequence[Any] | None = None  # per detection: COCO polygons or an RLE
     left_out: Mapping[str, int] = field(default_factory=dict)
+    rotated_boxes: NDArray[np.float64] | None = None  # (detections, 5), as in rotation.py
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -57,8 +71,9 @@ def check_columns(columns: GroundTruth | Detections, truth: GroundTruth) -> None
         noun, names = "detection", ["scores"]
     else:
         noun, names = "object", ["areas", "crowd", "difficult"]
-    for name in ["image_index", "class_index", "boxes", *names]:
-        column, shape = getattr(columns, name), (count, 4) if name == "boxes" else (count,)
+    for name in ["image_index", "class_index", "boxes", "rotated_boxes", *names]:
+        column = getattr(columns, name)
+        shape = {"boxes": (count, 4), "rotated_boxes": (count, 5)}.get(name, (count,))
         if column is not None and column.shape != shape:
             raise UserError(f"the {noun}s' {name} have shape {column.shape}, not {shape}")
     if columns.masks is not None and len(columns.masks) != count:
@@ -76,6 +91,12 @@ def check_columns(columns: GroundTruth | Detections, truth: GroundTruth) -> None
     require((columns.class_index >= 0) & (columns.class_index < classes), f"a class outside 0..{classes - 1}")
     if isinstance(columns, Detections):
         require(np.isfinite(columns.scores), "a score that is NaN or infinite")
-    if columns.boxes is not None:
-        require(np.isfinite(columns.boxes), "a coordinate that is NaN or infinite")
-        require((columns.boxes[:, 2] >= 0) & (columns.boxes[:, 3] >= 0), "a negative width or height")
+    for boxes in columns.rotated_boxes, columns.boxes:
+        if boxes is not None:
+            require(np.isfinite(boxes), "a coordinate that is NaN or infinite")
+            require((boxes[:, 2] >= 0) & (boxes[:, 3] >= 0), "a negative width or height")
+
+
+def has_turned_boxes(truth: GroundTruth) -> bool:
+    """A format for rotated boxes may hold only upright ones."""
+    return truth.rotated_boxes is not None and bool((truth.rotated_boxes[:, 4].round(3) % 90).any())

@@ -34,7 +34,6 @@ class Dataset(GroundTruth):
     category_ids: list[Id]  # what the file calls each class; a detections file uses these
     image_files: list[str]  # paths that open, once the images have been looked for
     image_sizes: NDArray[np.int64] = field()  # always there, but 0 if neither stated nor measured
-    rotated_boxes: NDArray[np.float64] | None = None  # as in rotation.py; `boxes` are around them
     # Of each class that was renamed, merged or dropped: its id, its name, and its index now or None.
     former_classes: Sequence[tuple[Id, str, int | None]] = ()
     class_choice: str = ""  # the --classes that has been applied

@@ -15,13 +15,13 @@ from numpy.typing import NDArray
 from pycocotools import mask as coco_mask
 
 from giou_rcnn.data import limits
+from giou_rcnn.data.class_files import read_class_files
 from giou_rcnn.data.columns import Detections, check_columns
-from giou_rcnn.data.comp4 import read_comp4
 from giou_rcnn.data.dataset import Dataset
 from giou_rcnn.data.identity import could_be_same
 from giou_rcnn.data.ids import IdIndex
 from giou_rcnn.data.masks import encode_mask
-from giou_rcnn.data.orientation import as_stored, stored_box
+from giou_rcnn.data.orientation import as_stored, stored_box, stored_rotated_box
 from giou_rcnn.data.pairing import (
     FOREIGN,
     check_class_name,
@@ -34,6 +34,7 @@ from giou_rcnn.data.pairing import (
     refuse_unknown,
     turn_to_undo,
 )
+from giou_rcnn.data.rotation import extents_of
 from giou_rcnn.errors import UserError
 from giou_rcnn.files import write_json
 
@@ -51,10 +52,11 @@ class _Result(msgspec.Struct, gc=False, omit_defaults=True):
     image_id: int | float | str
     category_id: int | float | str
     score: float
-    bbox: tuple[float, float, float, float] | None = None
+    bbox: Annotated[tuple[float, ...], msgspec.Meta(min_length=4, max_length=5)] | None = None
     segmentation: _Rle | list[list[float]] | None = None
     category_name: str | int | None = None
     file_name: str | None = None
+    rbox: tuple[float, float, float, float, float] | None = None
 
 
 class _ResultsAsDataset(msgspec.Struct):
@@ -67,10 +69,10 @@ _decode = msgspec.json.Decoder(list[_Result] | _ResultsAsDataset, strict=False).
 
 
 def read_detections(path: str | Path, dataset: Dataset) -> Detections:
-    """A COCO results json, or a folder of comp4 files, checked against the ground truth that it answers."""
+    """A COCO results json, or a folder of comp4 or Task 1 files, checked against the ground truth."""
     path = Path(path)
     try:
-        detections = read_comp4(path, dataset) if path.is_dir() else _read_json(path, dataset)
+        detections = read_class_files(path, dataset) if path.is_dir() else _read_json(path, dataset)
         check_columns(detections, dataset)
         _check_convention(detections, dataset)
     except UserError as error:
@@ -94,6 +96,8 @@ def write_coco_results(path: Path, detections: Detections, dataset: Dataset) -> 
         absent if detections.boxes is None else detections.boxes.tolist(),
         absent if detections.masks is None else detections.masks,
         [names[category] for category in detections.class_index.tolist()],
+        absent,
+        absent if detections.rotated_boxes is None else detections.rotated_boxes.tolist(),
     )
     write_json(path, list(results), indent=0)
 
@@ -103,6 +107,7 @@ def _read_json(path: Path, dataset: Dataset) -> Detections:
     images, classes = IdIndex.of(dataset.image_ids), classes_by_id(dataset)
     image_index, class_index, scores, boxes = [], [], [], []
     masks: list[Any] = []
+    rotated: list[Any] = []
     left_out: Counter[str] = Counter()
     for batch in _batches(path):
         if isinstance(batch, _ResultsAsDataset):
@@ -123,10 +128,18 @@ def _read_json(path: Path, dataset: Dataset) -> Detections:
         if any(map(attrgetter("file_name"), batch)):
             _check_file_names(batch, image_index[-1], dataset)
         scores.append(np.array([result.score for result in batch], np.float64))
-        boxes.append(np.fromiter(chain.from_iterable([result.bbox or () for result in batch]), np.float64))
+        upright = [result.bbox or () for result in batch]
+        if any(map(attrgetter("rbox"), batch)) or 5 in map(len, upright):
+            rotated += [own for result in batch if len(own := result.rbox or result.bbox or ()) == 5]
+        else:
+            boxes.append(np.fromiter(chain.from_iterable(upright), np.float64))
         masks += [result.segmentation for result in batch]
 
-    all_boxes = np.concatenate(boxes).reshape(-1, 4)
+    if rotated and len(rotated) < len(masks):
+        raise UserError(f"{len(masks) - len(rotated)} of {len(masks)} detections have no rotated box")
+    is_rotated = rotated or (not masks and dataset.rotated_boxes is not None)
+    rotated_boxes = np.array(rotated, np.float64).reshape(-1, 5) if is_rotated else None
+    all_boxes = np.concatenate(boxes).reshape(-1, 4) if rotated_boxes is None else extents_of(rotated_boxes)
     has_masks, boxless = any(masks) or not masks, len(masks) - len(all_boxes)
     if boxless and (len(all_boxes) or not has_masks):
         raise UserError(f"{boxless} of {len(masks)} detections have no bbox")
@@ -137,6 +150,7 @@ def _read_json(path: Path, dataset: Dataset) -> Detections:
         boxes=None if boxless else all_boxes,
         masks=masks if has_masks else None,
         left_out=+left_out,
+        rotated_boxes=rotated_boxes,
     )
 
 
@@ -149,7 +163,9 @@ def _follow_images(file: _ResultsAsDataset, dataset: Dataset) -> IdIndex:
         if (image := images[result.image_id]) < 0:
             entry = next((each for each in file.images if each["id"] == result.image_id), result.image_id)
             refuse_unknown("image", entry, dataset.image_files)
-        if turns[image] != 1:
+        if turns[image] != 1 and len(rotated := result.rbox or result.bbox or ()) == 5:
+            result.rbox = stored_rotated_box(rotated, turns[image], *dataset.image_sizes[image])
+        elif turns[image] != 1:
             result.bbox = result.bbox and stored_box(result.bbox, turns[image], *dataset.image_sizes[image])
             if isinstance(result.segmentation, dict):
                 result.segmentation = encode_mask(
@@ -215,7 +231,7 @@ def _refuse_json(content: bytes, error: Exception) -> NoReturn:
         raise UserError(f"holds {found[1].decode()} at byte {found.start(1)}; did the model diverge?")
     if content.lstrip().startswith(b"[") and not content.rstrip().endswith(b"]"):
         raise UserError("the list of detections does not end; the file may be truncated")
-    raise UserError(f"not COCO results json in UTF-8, nor a folder of comp4 files: {error}")
+    raise UserError(f"not COCO results json in UTF-8, nor a folder of comp4 or Task 1 files: {error}")
 
 
 def _check_convention(detections: Detections, dataset: Dataset) -> None:

@@ -118,6 +118,18 @@ def mask_box(mask: Any) -> NDArray[np.float64]:
     return np.concatenate([points.min(axis=0), np.ptp(points, axis=0)])
 
 
+def outer_points(mask: Any) -> NDArray[np.float64]:
+    """(x, y) points with the same convex hull as the mask."""
+    if not isinstance(mask, dict):
+        return np.concatenate(mask).reshape(-1, 2)
+    from giou_rcnn.data.run_lengths import sample_mask
+
+    x, y, width, height = mask_box(mask).astype(int).tolist()
+    pixels = sample_mask(mask, np.arange(y, y + height), np.arange(x, x + width))
+    rows, columns = np.nonzero(np.diff(pixels, axis=1, prepend=False, append=False))
+    return np.column_stack([np.r_[columns, columns] + x, np.r_[rows, rows + 1] + y]).astype(np.float64)
+
+
 def mask_area(mask: Any) -> float:
     """As COCO states it: an RLE's pixels, or the polygons' geometric area."""
     if isinstance(mask, dict):

@@ -29,3 +29,9 @@ def stored_box(box: Sequence[float], orientation: int, stored_height: int, store
     x = stored_height - x - width if "c" in _STEPS[orientation] else x
     y = stored_width - y - height if "r" in _STEPS[orientation] else y
     return y, x, height, width
+
+
+def stored_rotated_box(box: Sequence[float], orientation: int, stored_height: int, stored_width: int) -> Any:
+    """The same for a rotated box. Swapping the axes mirrors its angle, and so does each reversal."""
+    x, y, *_ = stored_box((*box[:2], 0, 0), orientation, stored_height, stored_width)
+    return x, y, box[3], box[2], box[4] * (-1) ** len(_STEPS[orientation])

@@ -29,3 +29,22 @@ def smallest_rectangles(quads: NDArray[np.float64]) -> NDArray[np.float64]:
     best = np.arange(len(quads)), np.argmax(areas <= areas.min(axis=1, keepdims=True) * (1 + 1e-3), axis=1)
     centres = np.einsum("na,naj->nj", middles[best], axes[best])
     return np.column_stack([centres, sizes[best], -np.degrees(angles[best])])
+
+
+def rectangle_around(points: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The smallest one around any number of (x, y)."""
+    import shapely
+
+    corners = shapely.get_coordinates(shapely.oriented_envelope(shapely.multipoints(points)))
+    return smallest_rectangles(np.resize(corners, (1, 4, 2)))[0]  # a line or a point has fewer corners
+
+
+def as_rotated(boxes: NDArray[np.float64]) -> NDArray[np.float64]:
+    """From upright x, y, width, height."""
+    return np.column_stack([boxes[:, :2] + boxes[:, 2:] / 2, boxes[:, 2:], np.zeros(len(boxes))])
+
+
+def extents_of(boxes: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The upright x, y, width, height around each."""
+    sizes = np.ptp(corners_of(boxes), axis=1).round(9)
+    return np.hstack([boxes[:, :2] - sizes / 2, sizes])

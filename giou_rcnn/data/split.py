@@ -14,6 +14,7 @@ from scipy.cluster.hierarchy import DisjointSet
 from giou_rcnn.data.dataset import Dataset
 from giou_rcnn.data.leaks import SharedImage, alike_within
 from giou_rcnn.data.masks import PackedMasks
+from giou_rcnn.data.rotation import as_rotated
 from giou_rcnn.errors import UserError
 
 # Roboflow's flipped and recoloured versions of one picture. More than this are pictures that shared a name.
@@ -36,10 +37,8 @@ def joined(datasets: Sequence[Dataset]) -> Dataset:
         for each in parts
         for row in range(len(each.boxes))
     ]
-    kinds, rotated = (
-        np.concatenate([each.mask_kinds for each in parts]),
-        [each.rotated_boxes for each in parts],
-    )
+    kinds = np.concatenate([each.mask_kinds for each in parts])
+    rotated = [as_rotated(each.boxes) if each.rotated_boxes is None else each.rotated_boxes for each in parts]
     return replace(
         parts[0],
         category_ids=list(range(1, len(names) + 1)),
@@ -49,7 +48,7 @@ def joined(datasets: Sequence[Dataset]) -> Dataset:
             [each.image_index + start for each, start in zip(parts, starts, strict=False)]
         ),
         masks=PackedMasks(masks, kinds) if kinds.any() else None,
-        rotated_boxes=None if any(each is None for each in rotated) else np.vstack(rotated),  # type: ignore[arg-type]
+        rotated_boxes=None if all(each.rotated_boxes is None for each in parts) else np.vstack(rotated),
         stated_boxes=None,
         degenerate=None,
         **columns,

@@ -13,20 +13,24 @@ from giou_rcnn.checkpoint.run_folder import RunFolder, new_numbered_folder
 from giou_rcnn.config.overrides import LENGTH, as_lists, flatten
 from giou_rcnn.data import Dataset
 from giou_rcnn.data.class_choice import refuse_unknown_classes, with_chosen_classes
+from giou_rcnn.data.columns import has_turned_boxes
 from giou_rcnn.data.masks import NO_MASK, mask_area
 from giou_rcnn.data.split import joined
 from giou_rcnn.engine.holding_out import DEFAULT_SHARE, Sides, Split, stored_sides
 from giou_rcnn.engine.lineage import ancestors
-from giou_rcnn.engine.request import USUAL_CONFIG, JobRequest
+from giou_rcnn.engine.request import JobRequest
 from giou_rcnn.engine.resuming import refuse_used
 from giou_rcnn.errors import UserError
-from giou_rcnn.families import RCNN, family_of
+from giou_rcnn.families import RCNN, ROTATED, family_of
+from giou_rcnn.families.rcnn import RCNNFamily
 from giou_rcnn.loading.catalog import load_dataset
 from giou_rcnn.outputs import locked
 
 logger = logging.getLogger(__name__)
 
 _RUNS = Path("runs")
+_RECIPES = {"cpu": "quick_schedules", "cuda": "finetune"}
+_ARCHITECTURE = "MODEL.META_ARCHITECTURE"
 _SMALL_OBJECT = 16  # pixels a side that nine objects in ten should reach in the network's input
 _LARGEST_SIDE = {"cpu": 800, "cuda": 1600}
 # A run sees this many images times the cube root of their number, and at least each one this often.
@@ -81,11 +85,13 @@ def _with_model(request: JobRequest, stated: CfgNode, train: Dataset) -> JobRequ
         raise UserError(f"{train.source} has no objects to train on")
     trained = next(ancestors(stated.MODEL.WEIGHTS), None)
     has_masks = stated.MODEL.MASK_ON if "MODEL.MASK_ON" in request.overrides else _has_outlines(train)
-    name = USUAL_CONFIG.replace("faster", "mask") if has_masks else USUAL_CONFIG
-    if trained and family_of(trained) is not RCNN:
-        name = "GIoU/finetune/yolov3_R_50_giou.yaml"
-    if _device(stated) == "cpu":
-        name = name.replace("finetune", "quick_schedules")
+    if _ARCHITECTURE in request.overrides:
+        family = family_of(stated)
+    elif trained and family_of(trained) is not RCNN:
+        family = family_of(trained)
+    else:
+        family = ROTATED if has_turned_boxes(train) and not has_masks else RCNN
+    name = f"GIoU/{_RECIPES[_device(stated)]}/{family.recipe(has_masks)}"
     cfg = replace(request, config_file=name).stated_config()
     chosen = _architecture(trained, cfg) if trained else {}
     sides = [
@@ -96,7 +102,7 @@ def _with_model(request: JobRequest, stated: CfgNode, train: Dataset) -> JobRequ
     ]
     if sides:
         chosen |= _sizes(cfg, max(sides))
-    elif family_of(cfg) is RCNN and (side := _side_for_objects(cfg, train)) > cfg.INPUT.MIN_SIZE_TEST:
+    elif isinstance(family, RCNNFamily) and (side := _side_for_objects(cfg, train)) > cfg.INPUT.MIN_SIZE_TEST:
         # Training sees windows of the usual area, so that a step takes no longer.
         chosen |= _sizes(cfg, side) | {
             "INPUT.RCNN.WINDOW": round(math.sqrt(cfg.INPUT.MIN_SIZE_TEST * cfg.INPUT.MAX_SIZE_TEST))
@@ -128,7 +134,7 @@ def _has_outlines(train: Dataset) -> bool:
 
 def _architecture(trained: CfgNode, cfg: CfgNode) -> dict[str, Any]:
     """The layers that the starting weights have, where the config has others."""
-    now, own = flatten(cfg), ("MODEL.DEVICE", "MODEL.WEIGHTS", "MODEL.MASK_ON")
+    now, own = flatten(cfg), ("MODEL.DEVICE", "MODEL.WEIGHTS", "MODEL.MASK_ON", _ARCHITECTURE)
     return {
         key: value
         for key, value in flatten(trained).items()
@@ -151,7 +157,7 @@ def _sizes(cfg: CfgNode, side: int) -> dict[str, Any]:
     longest = side * 5 // 3  # as in Detectron2's 800 by 1333
     return (
         dict(zip(_SIZE_KEYS, ((side,), longest, side, longest), strict=True))
-        if family_of(cfg) is RCNN
+        if isinstance(family_of(cfg), RCNNFamily)
         else {}
     )
 

@@ -9,11 +9,12 @@ from detectron2.structures import Instances
 from detectron2.utils import comm
 from numpy.typing import NDArray
 
+from giou_rcnn.data.class_files import folder_for, write_class_files
 from giou_rcnn.data.columns import check_columns
-from giou_rcnn.data.comp4 import write_comp4
 from giou_rcnn.data.dataset import Dataset
 from giou_rcnn.data.detections import write_coco_results
 from giou_rcnn.data.masks import Patch, encode_mask
+from giou_rcnn.data.rotation import extents_of
 from giou_rcnn.errors import UserError
 from giou_rcnn.loading.catalog import load_dataset
 from giou_rcnn.metrics import Detections, evaluate
@@ -27,6 +28,7 @@ class _Prediction(NamedTuple):
     scores: NDArray[np.float64]
     boxes: NDArray[np.float64]
     masks: list[dict[str, Any]] | None
+    rotated_boxes: NDArray[np.float64] | None
 
 
 class GIoUEvaluator(DatasetEvaluator):
@@ -34,7 +36,7 @@ class GIoUEvaluator(DatasetEvaluator):
 
     Args:
         dataset: a `Dataset`, or a name in Detectron2's DatasetCatalog. Predicted classes index its classes.
-        output_dir: receives detections.json and, for VOC data, comp4/.
+        output_dir: receives detections.json and, for VOC or DOTA data, comp4/ or task1/.
         protocol: "coco", "voc07" or "voc"; by default the data's own.
         limit: of detections per image and class; by default `detection_limit` under COCO's protocol.
         distributed: gather every process's predictions, and score them on the main one.
@@ -80,8 +82,8 @@ class GIoUEvaluator(DatasetEvaluator):
         check_columns(detections, self._dataset)
         if self._output_dir is not None:
             write_coco_results(self._output_dir / "detections.json", detections, self._dataset)
-            if self._dataset.format.startswith("VOC"):
-                write_comp4(self._output_dir / "comp4", detections, self._dataset)
+            if folder := folder_for(self._dataset, detections.rotated_boxes is not None):
+                write_class_files(self._output_dir / folder, detections, self._dataset)
         return (
             evaluate(self._dataset, detections, self._protocol, self._limit) if self._dataset.labelled else {}
         )
@@ -93,11 +95,13 @@ def _to_arrays(instances: Instances) -> _Prediction:
         masks = [Patch(*patch).encoded(*small.size) for patch in small]
     elif instances.has("pred_masks"):
         masks = [encode_mask(mask) for mask in instances.pred_masks.numpy()]
+    rotated = instances.get_fields().get("pred_rotated_boxes")
     return _Prediction(
         instances.pred_classes.numpy().astype(np.int64),
         instances.scores.detach().double().numpy().copy(),
         corners_to_boxes(instances.pred_boxes.tensor.detach().numpy()),
         masks,
+        None if rotated is None else rotated.detach().double().numpy().copy(),
     )
 
 
@@ -105,10 +109,14 @@ def _join(predictions: dict[int, _Prediction]) -> Detections:
     images = sorted(predictions)
     ordered = [predictions[image] for image in images]
     has_masks = any(found.masks is not None for found in ordered)
+    rotated = [found.rotated_boxes for found in ordered if found.rotated_boxes is not None]
+    rotated_boxes = np.concatenate(rotated) if rotated else None
+    boxes = np.concatenate([np.empty((0, 4)), *(found.boxes for found in ordered)])
     return Detections(
         image_index=np.repeat(np.array(images, np.int64), [len(found.scores) for found in ordered]),
         class_index=np.concatenate([np.empty(0, np.int64), *(found.classes for found in ordered)]),
         scores=np.concatenate([np.empty(0), *(found.scores for found in ordered)]),
-        boxes=np.concatenate([np.empty((0, 4)), *(found.boxes for found in ordered)]),
+        boxes=boxes if rotated_boxes is None else extents_of(rotated_boxes),
+        rotated_boxes=rotated_boxes,
         masks=[mask for found in ordered for mask in found.masks or []] if has_masks else None,
     )

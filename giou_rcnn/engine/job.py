@@ -104,8 +104,8 @@ def _train(
     logger.info("Box loss: %s, weight %g. Seed: %d", values[loss.key], values[loss.weight_key], cfg.SEED)
     logger.info("Optimiser: %s, at a rate of %.3g", cfg.GIOU.OPTIMIZER, cfg.SOLVER.BASE_LR)
 
-    earlier_ending = ending_of(earlier, data.gets_comp4) if earlier else None
-    on_main(lambda: folder.claim(ending_of(cfg, data.gets_comp4), earlier_ending))
+    earlier_ending = ending_of(earlier, data.test.values()) if earlier else None
+    on_main(lambda: folder.claim(ending_of(cfg, data.test.values()), earlier_ending))
     _open(folder, cfg, log, held)
     if earlier_ending and trainer.steps < cfg.SOLVER.MAX_ITER:
         on_main(lambda: folder.reopen(earlier_ending))
@@ -123,7 +123,7 @@ def _score(
     model = make_model(cfg, checkpoint)
 
     def claim_folder() -> RunFolder:
-        ending = ending_of(cfg, data.gets_comp4)
+        ending = ending_of(cfg, data.test.values())
         taken = run.is_used() or any((run.path / name).exists() for name in (*ending, run.status.name))
         folder = RunFolder(new_numbered_folder(run.path, "eval")) if taken else run
         held.enter_context(locked(folder.path))

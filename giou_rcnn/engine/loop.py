@@ -21,6 +21,7 @@ from giou_rcnn.engine.trainer import Trainer
 from giou_rcnn.engine.validation import Results, evaluate_all, in_stock_shape
 from giou_rcnn.loading.job_data import JobData
 from giou_rcnn.loading.loader import load
+from giou_rcnn.metrics.tables import main_table
 from giou_rcnn.signals import Stopped, on_stop_signal, stop_now
 
 logger = logging.getLogger(__name__)
@@ -134,7 +135,7 @@ class TrainingLoop:
     def _record_evaluation(self, results: dict[str, Results], keep_best: bool) -> None:
         assert self._history
         first = next(iter(results.values()), {})
-        if keep_best and math.isfinite(score := first.get("bbox", {}).get("AP", math.nan)):
+        if keep_best and math.isfinite(score := first.get(main_table(first), {}).get("AP", math.nan)):
             # The file holds its own score, so the two cannot part ways when a run is killed.
             best = self._folder.best
             earlier = read_whole(best)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from giou_rcnn.data.rotation import corners_of
 from giou_rcnn.errors import UserError
 from giou_rcnn.export.graph import keeping_scores_above
 from giou_rcnn.export.onnx_file import Runner
@@ -83,14 +84,19 @@ def check(exported: Runner, live: Predictor, images: Sequence[NDArray[np.uint8]]
 
 def _compare(outputs: list[NDArray[Any]], expected: Prediction, agreement: Agreement) -> None:
     height, width = expected.image.shape[:2]
-    boxes, scores, classes, *masks = outputs
+    boxes, scores, classes, *more = outputs
     count = len(scores)
     shapes = [(count, 4), (count,), (count,)] + [(count, height, width)] * (expected.masks is not None)
+    shapes += [(count, 5)] * (expected.rotated_boxes is not None)
     if (given := [output.shape for output in outputs]) != shapes:
         raise Disagreement(f"on a {width}x{height} image its outputs have shapes {given}, not {shapes}")
 
     # (expected, exported). Nearly equal scores may come in either order.
     box_gaps = np.abs(expected.boxes[:, None] - boxes).max(axis=2)
+    if expected.rotated_boxes is not None:  # by corners, since one box can be written in several ways
+        own, theirs = corners_of(expected.rotated_boxes.astype(np.float64)), corners_of(more[0])
+        corner_gaps = np.abs(own[:, None, :, None] - theirs[None, :, None]).max(axis=4)
+        box_gaps = np.maximum(box_gaps, corner_gaps.min(axis=3).max(axis=2))
     score_gaps = np.abs(expected.scores[:, None] - scores)
     alike = (
         (expected.classes[:, None] == classes)
@@ -101,7 +107,7 @@ def _compare(outputs: list[NDArray[Any]], expected: Prediction, agreement: Agree
     for row, column in np.argwhere(alike).tolist():
         if expected.masks is not None:
             area = int(np.count_nonzero(expected.masks[row]))
-            changed = int(np.count_nonzero(expected.masks[row] != masks[0][column]))
+            changed = int(np.count_nonzero(expected.masks[row] != more[0][column]))
             if changed > MASK_TOLERANCE * area + 1:
                 continue
             agreement.mask_pixels += area

@@ -13,6 +13,8 @@ from detectron2.structures import Boxes, Instances
 from torch import Tensor, nn
 
 from giou_rcnn.export.resize import resize_shortest_edge
+from giou_rcnn.families import family_of
+from giou_rcnn.modeling.rotated.boxes import rescaled, upright_around
 
 
 @contextmanager
@@ -44,16 +46,19 @@ class Detector(nn.Module):
         self.model = model
         self._short_edge, self._max_size = cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST
         self._channels = ["RGB".index(colour) for colour in cfg.INPUT.FORMAT]
-        self.with_masks = cfg.MODEL.MASK_ON
+        self.with_masks, self.is_rotated = cfg.MODEL.MASK_ON, family_of(cfg).is_rotated
 
     def forward(self, image: Tensor, min_score: Tensor) -> tuple[Tensor, ...]:
-        """(height, width, 3) uint8 RGB and a scalar, to boxes, scores, classes and, if it has them, masks."""
+        """(height, width, 3) uint8 RGB and a scalar, to boxes, scores, classes, and masks or rotated boxes."""
         resized = resize_shortest_edge(image, self._short_edge, self._max_size)[self._channels]
         with keeping_scores_above(self.model, min_score), _mended_for_tracing():
             found = self._infer(resized.float())
 
         extent = _far_corner(image.size(0), image.size(1))
         scale = extent / _far_corner(resized.size(1), resized.size(2))
+        if self.is_rotated:
+            rotated = rescaled(found.pred_rotated_boxes, scale[:2])
+            return upright_around(rotated), found.scores, found.pred_classes, rotated
         boxes = torch.minimum(found.pred_boxes.tensor * scale, extent)
         kept = ((boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1])).nonzero()[:, 0]
         outputs = boxes[kept], found.scores[kept], found.pred_classes[kept]

@@ -15,7 +15,7 @@ from giou_rcnn.export.graph import Detector
 
 OPSET = 16  # the first whose RoiAlign is Detectron2's
 
-# An image and a minimum score, to boxes, scores, classes and perhaps masks.
+# An image and a minimum score, to boxes, scores, classes and perhaps masks or rotated boxes.
 Runner = Callable[[NDArray[np.uint8], float], list[NDArray[Any]]]
 Example = tuple[Tensor, Tensor]
 
@@ -28,6 +28,8 @@ def serialise(detector: Detector, example: Example, metadata: dict[str, str]) ->
     outputs: dict[str, list[str | int]] = {"boxes": ["N", 4], "scores": ["N"], "classes": ["N"]}
     if detector.with_masks:
         outputs["masks"] = ["N", "height", "width"]
+    if detector.is_rotated:
+        outputs["rotated_boxes"] = ["N", 5]
     stream = io.BytesIO()
     torch.onnx.export(
         detector,

@@ -5,9 +5,10 @@ from detectron2.config import CfgNode
 from giou_rcnn.errors import UserError
 from giou_rcnn.families.family import Family
 from giou_rcnn.families.rcnn import RCNN
+from giou_rcnn.families.rotated import ROTATED
 from giou_rcnn.families.yolo import YOLO
 
-FAMILIES: dict[str, Family] = {family.architecture: family for family in (RCNN, YOLO)}
+FAMILIES: dict[str, Family] = {family.architecture: family for family in (RCNN, ROTATED, YOLO)}
 
 
 def family_of(cfg: CfgNode) -> Family:

@@ -25,11 +25,16 @@ class Family(ABC):
     box_loss: BoxLoss
     diverged_loss: float  # past this the weights are ruined, though still finite
     sgd_rate_per_image: float  # for fine-tuning, times the batch
+    is_rotated = False  # then annotations have `corners`, and detections `pred_rotated_boxes`
 
     # Config keys.
     num_classes: str
     min_score: str
     own_settings: tuple[str, ...]  # prefixes of its own keys, which a family that does not list them refuses
+
+    @abstractmethod
+    def recipe(self, with_masks: bool) -> str:
+        """The name of its config in finetune/ and in quick_schedules/."""
 
     @abstractmethod
     def add_defaults(self, cfg: CfgNode) -> None:

@@ -22,7 +22,7 @@ class RCNNFamily(Family):
     sgd_rate_per_image = 0.02 / 16
     num_classes = "MODEL.ROI_HEADS.NUM_CLASSES"
     min_score = "MODEL.ROI_HEADS.SCORE_THRESH_TEST"
-    own_settings = (
+    own_settings: tuple[str, ...] = (
         "MODEL.ROI_",
         "MODEL.RPN.",
         "MODEL.FPN.",
@@ -33,6 +33,9 @@ class RCNNFamily(Family):
         "INPUT.MAX_SIZE_TRAIN",
         "INPUT.MIN_SIZE_TRAIN_SAMPLING",
     )
+
+    def recipe(self, with_masks: bool) -> str:
+        return f"{'mask' if with_masks else 'faster'}_rcnn_R_50_FPN_giou.yaml"
 
     def add_defaults(self, cfg: CfgNode) -> None:
         cfg.MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_WEIGHT = None  # the loss's own

@@ -19,6 +19,9 @@ class YOLOFamily(Family):
     min_score = "MODEL.YOLO.SCORE_THRESH_TEST"
     own_settings = ("MODEL.YOLO.", "MODEL.DARKNET.", "INPUT.YOLO.")
 
+    def recipe(self, with_masks: bool) -> str:
+        return "yolov3_R_50_giou.yaml"
+
     def add_defaults(self, cfg: CfgNode) -> None:
         cfg.MODEL.DARKNET = CfgNode({"STEM_OUT_CHANNELS": 32, "NORM": "BN"})
         cfg.MODEL.YOLO = yolo = CfgNode()

@@ -56,10 +56,6 @@ class JobData:
             )
         return digest.hexdigest()
 
-    @property
-    def gets_comp4(self) -> bool:
-        return any(dataset.format.startswith("VOC") for dataset in self.test.values())
-
     def with_pixel_range(self, pixel_range: PixelRange) -> Self:
         def changed(dataset: Dataset) -> Dataset:
             as_it_began = self.train and pixel_range == UNMEASURED  # an earlier release's run trains on alike

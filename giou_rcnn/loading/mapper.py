@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from giou_rcnn.data import Dataset
 from giou_rcnn.data.images import read_dataset_image
 from giou_rcnn.data.masks import NO_MASK, RLE, mask_box
+from giou_rcnn.data.rotation import corners_of
 from giou_rcnn.families import family_of
 from giou_rcnn.modeling.rcnn.augmentation import ResizedWindow
 
@@ -84,6 +85,8 @@ class Mapper:
             if isinstance(mask, list):
                 annotation["segmentation"] = mask
             annotations.append(detection_utils.transform_instance_annotations(annotation, transform, size))
+            if self._family.is_rotated:
+                annotations[-1]["corners"] = transform.apply_coords(corners_of(dataset.rectangles[[row]])[0])
             if isinstance(mask, dict):
                 annotations[-1]["segmentation"] = _transformed_rle(mask, transform, size)
         mask_format = "bitmask" if RLE in dataset.mask_kinds[objects] else self._mask_format

@@ -19,6 +19,7 @@ from giou_rcnn.metrics.protocols import (
     within_sizes,
 )
 from giou_rcnn.metrics.ranking import Ranking, rank
+from giou_rcnn.metrics.rotated import rotated_pairs
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class MatchRecord:
 def match(
     truth: GroundTruth, detections: Detections, protocol: str | None = None, limit: int | None = None
 ) -> dict[str, MatchRecord]:
-    """One record per table: `bbox`, `bbox_giou`, with crowds `bbox_giou_paper`, and with masks `segm`."""
+    """One record for each of `TABLE_TITLES` that the detections' shapes allow."""
     if not truth.labelled:
         raise UserError("the ground truth has no labels to score against")
     check_columns(truth, truth)
@@ -105,7 +106,9 @@ def match(
 def _geometries(
     truth: GroundTruth, crowd: NDArray[np.bool_], detections: Detections, ranking: Ranking
 ) -> Iterator[tuple[Pairs, NDArray[np.float64], NDArray[np.bool_]]]:
-    """The candidate pairs, the detections' areas and the objects that lack that shape: boxes, then masks."""
+    """Candidate pairs, the detections' areas and the objects that lack that shape, for each kind of shape."""
+    if (boxes := detections.rotated_boxes) is not None:
+        yield rotated_pairs(truth, crowd, boxes, ranking), boxes[:, 2] * boxes[:, 3], np.zeros_like(crowd)
     if (boxes := detections.boxes) is not None:
         yield box_pairs(truth, crowd, boxes, ranking), boxes[:, 2] * boxes[:, 3], np.zeros_like(crowd)
     if detections.masks is not None and truth.masks is not None:

@@ -26,7 +26,11 @@ class Pairs:
 
 
 def box_pairs(
-    truth: GroundTruth, crowd: NDArray[np.bool_], boxes: NDArray[np.float64], ranking: Ranking
+    truth: GroundTruth,
+    crowd: NDArray[np.bool_],
+    boxes: NDArray[np.float64],
+    ranking: Ranking,
+    least: float = LEAST_OVERLAP,
 ) -> Pairs:
     by_class, object_starts = group_by_class(truth.class_index, len(truth.class_names))
     first_object = np.full(len(truth.image_ids), -1)
@@ -47,6 +51,7 @@ def box_pairs(
             next_object,
             indices,
             measures,
+            least,
         )
         if count <= room:
             break
@@ -74,6 +79,7 @@ def _find_pairs(
     next_object: NDArray,
     indices: NDArray,
     measures: NDArray,
+    least: float,
 ) -> int:
     """Fill `indices` and `measures` as far as they have room, and return the number of pairs."""
     count = 0
@@ -88,7 +94,7 @@ def _find_pairs(
             while target >= 0:
                 row = rows[detection]
                 iou, giou = _overlap(boxes, row, object_boxes, target, crowd[target])
-                if iou >= LEAST_OVERLAP:
+                if iou >= least:
                     if count < indices.shape[1]:
                         indices[0, count], indices[1, count] = detection, target
                         measures[0, count], measures[1, count] = iou, giou

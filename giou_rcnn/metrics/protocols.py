@@ -34,6 +34,10 @@ PROTOCOLS = {
         Protocol("coco", "COCO", False, tuple(np.linspace(0.5, 0.95, 10)), tuple(np.linspace(0, 1, 101))),
         Protocol("voc07", "VOC 2007 (11 points)", True, _VOC_THRESHOLDS, tuple(np.arange(0, 1.1, 0.1))),
         Protocol("voc", "VOC 2010 (area under the curve)", True, _VOC_THRESHOLDS, ()),
+        # VOC 2007's, but an overlap must exceed the threshold.
+        Protocol(
+            "dota", "DOTA", True, tuple(np.nextafter(_VOC_THRESHOLDS, 1)), tuple(np.arange(0, 1.1, 0.1))
+        ),
     ]
 }
 

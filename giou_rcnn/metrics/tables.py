@@ -1,15 +1,27 @@
 """Results and comparisons as text."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
 from giou_rcnn.metrics.bootstrap import Difference
 from giou_rcnn.metrics.protocols import COCO_LIMIT, PROTOCOLS, THRESHOLD_PERCENTS
 
-TABLE_TITLES = {"bbox": "IoU", "bbox_giou": "GIoU", "bbox_giou_paper": "GIoU (paper)", "segm": "Mask IoU"}
+TABLE_TITLES = {
+    "rbox": "Rotated IoU",
+    "rbox_giou": "Rotated GIoU",
+    "bbox": "IoU",
+    "bbox_giou": "GIoU",
+    "bbox_giou_paper": "GIoU (paper)",
+    "segm": "Mask IoU",
+}
 _OTHER_THRESHOLDS = {f"AP{percent}" for percent in THRESHOLD_PERCENTS} - {"AP50", "AP75"}
+
+
+def main_table(tables: Container[str]) -> str:
+    """The one that a model is judged by."""
+    return next((table for table in TABLE_TITLES if table in tables), "bbox")
 
 
 def format_results(results: Mapping[str, Any], per_class: bool = True) -> str:

@@ -9,7 +9,7 @@ from giou_rcnn.ops.overlap import checked_boxes, ratio
 
 
 def _turned(points: Tensor, degrees: Tensor) -> Tensor:
-    radians, (x, y) = degrees.deg2rad(), points.unbind(-1)
+    radians, (x, y) = degrees * (math.pi / 180), points.unbind(-1)
     cos, sin = radians.cos(), radians.sin()
     return torch.stack([x * cos + y * sin, y * cos - x * sin], dim=-1)
 

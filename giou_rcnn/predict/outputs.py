@@ -102,6 +102,9 @@ def _annotations(prediction: Prediction) -> list[Entry]:
             "area": box[2] * box[3],
             "iscrowd": 0,
         }
+        if prediction.rotated_boxes is not None:
+            rotated = prediction.rotated_boxes[row].tolist()
+            annotation.update(area=rotated[2] * rotated[3], rbox=rotated)
         if prediction.small_masks is not None:
             mask = next(patches).encoded(*prediction.image.shape[:2])
             annotation.update(area=mask_area(mask), segmentation=mask)

@@ -45,6 +45,7 @@ class Prediction:
     classes: NDArray[np.int64]
     labels: list[str]
     small_masks: BoxMasks | None
+    rotated_boxes: NDArray[np.float32] | None = None  # (N, 5): centre, width, height, degrees anticlockwise
 
     def patches(self) -> Iterator[Patch]:
         """Each mask, cut to about its box. One at a time, they take far less memory than `masks`."""
@@ -64,7 +65,8 @@ class Prediction:
         captions = [f"{label} {score:.0%}" for label, score in zip(self.labels, self.scores, strict=True)]
         masks = None if self.small_masks is None else self.patches()
         names = dict(zip(self.classes.tolist(), self.labels, strict=True))
-        return draw_boxes(self.image, self.boxes, captions, self.classes, masks, names)
+        boxes = self.boxes if self.rotated_boxes is None else self.rotated_boxes
+        return draw_boxes(self.image, boxes, captions, self.classes, masks, names)
 
 
 class _Input(NamedTuple):
@@ -187,6 +189,7 @@ class Predictor:
             classes=found.pred_classes.numpy(),
             labels=[self.class_names[index] for index in found.pred_classes.tolist()],
             small_masks=found.get_fields().get("pred_masks"),
+            rotated_boxes=found.pred_rotated_boxes.numpy() if found.has("pred_rotated_boxes") else None,
         )
 
 

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from giou_rcnn.metrics.protocols import THRESHOLD_PERCENTS
-from giou_rcnn.study.scores import HEADLINE, Scores
+from giou_rcnn.study.scores import Scores
 
 Colours = Mapping[str, str]  # by arm
 Curve = Mapping[int, float]  # by step
@@ -23,8 +23,8 @@ _INK, _RULE = "#4a5260", "#e3e6eb"
 
 def ap_against_threshold(scores: Scores, colours: Colours) -> Markup:
     axes = _axes("Overlap threshold", "AP")
-    for arm in scores.measures[HEADLINE].mean:
-        for table, line in (("bbox", "-"), ("bbox_giou", "--")):
+    for arm in scores.headline.mean:
+        for table, line in ((scores.table, "-"), (f"{scores.table}_giou", "--")):
             means = [scores.measures[f"{table}/AP{percent}"].mean[arm] for percent in THRESHOLD_PERCENTS]
             axes.plot(_THRESHOLDS, means, line, color=colours[arm], linewidth=1.3)
     axes.set_ylim(bottom=0)
@@ -32,12 +32,13 @@ def ap_against_threshold(scores: Scores, colours: Colours) -> Markup:
 
 
 def gain_against_threshold(scores: Scores, colours: Colours) -> Markup:
-    baseline, *rivals = scores.measures[HEADLINE].mean
+    baseline, *rivals = scores.headline.mean
     axes = _axes("Overlap threshold", f"Difference in AP from {baseline}")
     axes.axhline(0, color=colours[baseline], linewidth=1.3)
     for place, arm in enumerate(rivals):
         found = [
-            scores.measures[f"bbox/AP{percent}"].between(arm, baseline) for percent in THRESHOLD_PERCENTS
+            scores.measures[f"{scores.table}/AP{percent}"].between(arm, baseline)
+            for percent in THRESHOLD_PERCENTS
         ]
         if intervals := list(filter(None, found)):
             beside = np.array(_THRESHOLDS) + 0.02 * ((place + 0.5) / len(rivals) - 0.5)
@@ -50,7 +51,7 @@ def gain_against_threshold(scores: Scores, colours: Colours) -> Markup:
 
 
 def ap_by_seed(scores: Scores, colours: Colours) -> Markup:
-    by_arm = scores.measures[HEADLINE].by_seed
+    by_arm = scores.headline.by_seed
     axes = _axes("", "AP")
     for seed in sorted({seed for runs in by_arm.values() for seed in runs}):
         axes.plot([runs.get(seed, np.nan) for runs in by_arm.values()], color="#c3c8d1", linewidth=1)

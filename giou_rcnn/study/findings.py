@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from giou_rcnn.errors import UserError
 from giou_rcnn.study.planning import Study
 from giou_rcnn.study.runs import Outcome
-from giou_rcnn.study.scores import HEADLINE, Scores, score_runs
+from giou_rcnn.study.scores import Scores, score_runs
 from giou_rcnn.study.verdict import Verdict, judge
 
 
@@ -31,6 +31,11 @@ def collect_findings(study: Study) -> Findings:
             }
             for arm in study.plan.arms
         }
-        scores[role] = score_runs(dataset, files, with_masks=study.plan.settings["MODEL.MASK_ON"])
-    verdict = judge(outcomes, {role: each.measures[HEADLINE] for role, each in scores.items()})
+        scores[role] = score_runs(
+            dataset,
+            files,
+            with_masks=study.plan.settings["MODEL.MASK_ON"],
+            rotated=study.plan.family.is_rotated,
+        )
+    verdict = judge(outcomes, {role: each.headline for role, each in scores.items()})
     return Findings(all(outcome.status != "unfinished" for outcome in outcomes), verdict, outcomes, scores)

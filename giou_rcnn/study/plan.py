@@ -11,6 +11,8 @@ from giou_rcnn.config.checks import depends_on_batch_split
 from giou_rcnn.config.overrides import flatten
 from giou_rcnn.config.roles import role_of
 from giou_rcnn.errors import UserError
+from giou_rcnn.families import FAMILIES
+from giou_rcnn.families.family import Family
 from giou_rcnn.files import write_json
 from giou_rcnn.study.arms import ARM_KEYS, Arm
 
@@ -37,6 +39,10 @@ class Plan(msgspec.Struct, frozen=True):
     @property
     def extent(self) -> tuple[int, int, int]:
         return len(self.arms), self.seeds, len(self.scored_on)
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.settings["MODEL.META_ARCHITECTURE"]]
 
     @property
     def steps(self) -> int:

@@ -11,7 +11,6 @@ import jinja2
 
 from giou_rcnn.data.messages import first_few
 from giou_rcnn.engine.history import read_metrics
-from giou_rcnn.families import FAMILIES
 from giou_rcnn.files import atomic_write
 from giou_rcnn.study import charts
 from giou_rcnn.study.examples import choose_examples
@@ -19,7 +18,7 @@ from giou_rcnn.study.findings import Findings
 from giou_rcnn.study.plan import REPORT_FILE, Plan
 from giou_rcnn.study.planning import Study
 from giou_rcnn.study.runs import Run
-from giou_rcnn.study.scores import HEADLINE, RESAMPLES, Scores
+from giou_rcnn.study.scores import RESAMPLES, Scores
 from giou_rcnn.study.table import cell_of, columns_of, interval_note
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
@@ -41,11 +40,10 @@ def write_report(study: Study, findings: Findings) -> Path:
     environment.filters["with_data_folder"] = _with_data_folder
     page = environment.get_template("report.html").render(
         plan=plan,
-        model=FAMILIES[plan.settings["MODEL.META_ARCHITECTURE"]].title(plan.settings),
+        model=plan.family.title(plan.settings),
         findings=findings,
         colours=colours,
         classes=first_few(plan.settings["GIOU.CLASS_NAMES"]),
-        headline=HEADLINE,
         resamples=RESAMPLES,
         command=_command(plan),
         details=_details(study, findings, colours) if findings.scores else None,
@@ -59,7 +57,7 @@ def write_report(study: Study, findings: Findings) -> Path:
 def _details(study: Study, findings: Findings, colours: charts.Colours) -> dict[str, Any]:
     """The charts, breakdowns and images, all of the set that the verdict rests on."""
     role, scores = list(findings.scores.items())[-1]
-    by_seed = scores.measures[HEADLINE].by_seed
+    by_seed = scores.headline.by_seed
     finished = [run for run in study.runs if run.seed in by_seed.get(run.arm.name, {})]
     curves: dict[str, list[charts.Curve]] = {}
     for run in finished:

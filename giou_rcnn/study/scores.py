@@ -13,11 +13,11 @@ from giou_rcnn.data import Dataset
 from giou_rcnn.data.detections import read_detections
 from giou_rcnn.metrics import SIZES, MatchRecord, average_precision, match, mean_over_classes, resample_images
 from giou_rcnn.metrics.protocols import THRESHOLD_PERCENTS, choose_protocol
+from giou_rcnn.metrics.tables import main_table
 from giou_rcnn.study.intervals import Interval, compare_arms
 
 RESAMPLES = 500  # only their variance is used, which needs fewer than percentiles do
 FEWEST_IMAGES = 5  # for the interval of one class or size
-HEADLINE = "bbox/AP"  # the one measure that verdicts rest on
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,19 @@ class Scores:
     images: int
     measures: dict[str, Measure]  # such as bbox/AP, bbox_giou/AP75, segm/AP, class/NAME and size/small
 
+    @property
+    def table(self) -> str:
+        return main_table({name.partition("/")[0] for name in self.measures})
 
-def score_runs(dataset: Dataset, files: Mapping[str, Mapping[int, Path]], *, with_masks: bool) -> Scores:
+    @property
+    def headline(self) -> Measure:
+        """The one measure that verdicts rest on."""
+        return self.measures[f"{self.table}/AP"]
+
+
+def score_runs(
+    dataset: Dataset, files: Mapping[str, Mapping[int, Path]], *, with_masks: bool, rotated: bool = False
+) -> Scores:
     """`files` holds saved detections by arm and seed. A class or size without objects gets no measure."""
     draws = resample_images(len(dataset.image_ids), RESAMPLES)
     draws = np.vstack([np.ones_like(draws[0]), draws])
@@ -54,8 +65,11 @@ def score_runs(dataset: Dataset, files: Mapping[str, Mapping[int, Path]], *, wit
         detections = read_detections(path, dataset)
         if not with_masks:  # an empty file is read as one with masks
             detections = replace(detections, masks=None)
-        for table, record in match(dataset, detections).items():
-            for name, values, objects in _measure(table, record, draws):
+        if not len(detections):
+            detections = replace(detections, rotated_boxes=np.empty((0, 5)) if rotated else None)
+        records = match(dataset, detections)
+        for table, record in records.items():
+            for name, values, objects in _measure(table, record, draws, table == main_table(records)):
                 if objects.any():
                     samples.setdefault(name, {}).setdefault(arm, {})[seed] = values
                     object_images[name] = record.object_images[objects]
@@ -64,7 +78,7 @@ def score_runs(dataset: Dataset, files: Mapping[str, Mapping[int, Path]], *, wit
 
 
 def _measure(
-    table: str, record: MatchRecord, draws: NDArray[np.int32]
+    table: str, record: MatchRecord, draws: NDArray[np.int32], in_detail: bool
 ) -> Iterator[tuple[str, NDArray[np.float64], NDArray[np.bool_]]]:
     """Each measure's name, its value under each draw, and which objects bear on it."""
     counted = dict(zip(SIZES, record.object_counts, strict=True))
@@ -73,7 +87,7 @@ def _measure(
     yield f"{table}/AP", per_threshold.mean(axis=1), counted["all"]
     for percent, values in zip(THRESHOLD_PERCENTS, per_threshold.T, strict=True):
         yield f"{table}/AP{percent}", values, counted["all"]
-    if table != "bbox":
+    if not in_detail:
         return
     for index, name in enumerate(record.class_names):
         objects = counted["all"] & (record.object_classes == index)

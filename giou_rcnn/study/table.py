@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from giou_rcnn.metrics.tables import TABLE_TITLES, align_columns
 from giou_rcnn.study.findings import Findings
 from giou_rcnn.study.intervals import Interval
-from giou_rcnn.study.scores import HEADLINE, Measure, Scores
+from giou_rcnn.study.scores import Measure, Scores
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,12 @@ class Cell:
 
 
 def columns_of(scores: Scores) -> dict[str, Measure]:
-    keys = [(table, metric) for metric in ("AP", "AP75") for table in TABLE_TITLES]
+    keys = [
+        (table, metric)
+        for metric in ("AP", "AP75")
+        for table in TABLE_TITLES
+        if table.startswith((scores.table, "segm"))
+    ]
     keys.sort(key=lambda key: key[0] == "segm")
     return {
         f"{metric}, {TABLE_TITLES[table]}": scores.measures[f"{table}/{metric}"]
@@ -46,7 +51,7 @@ def cell_of(measure: Measure, arm: str) -> Cell:
 
 
 def interval_note(scores: Scores) -> str:
-    differences = scores.measures[HEADLINE].differences
+    differences = scores.headline.differences
     seeds = {interval.seeds for others in differences.values() for interval in others.values()}
     if seeds == {1}:
         return "The 95% intervals cover the choice of images only, not the seed."
@@ -68,7 +73,7 @@ def format_findings(findings: Findings) -> str:
 def _format_table(scores: Scores) -> list[str]:
     columns = columns_of(scores)
     rows = [["", *columns]]
-    for arm, seeds in scores.measures[HEADLINE].by_seed.items():
+    for arm, seeds in scores.headline.by_seed.items():
         cells = [cell_of(measure, arm) for measure in columns.values()]
         rows.append([f"{arm} ({len(seeds)} seed{'s' * (len(seeds) > 1)})", *(cell.score for cell in cells)])
         if cells[0].interval:

@@ -11,7 +11,7 @@ from metrics.references import SIDE, load, random_case, run_pycocotools, save
 
 from giou_rcnn.cli import main
 from giou_rcnn.data import read_dataset
-from giou_rcnn.data.comp4 import write_comp4
+from giou_rcnn.data.class_files import write_class_files
 from giou_rcnn.data.detections import read_detections
 from giou_rcnn.errors import UserError
 from giou_rcnn.metrics import format_results
@@ -172,7 +172,7 @@ def test_comp4_keeps_awkward_names(tmp_path):
     dataset, detections = load(tmp_path, TRUTH, [result for result in RESULTS if result["category_id"] != 8])
     names = [f"my image {i}" for i in dataset.image_ids]
     dataset = replace(dataset, image_ids=names, class_names=["tv/monitor", "traffic_light", "light"])
-    write_comp4(tmp_path / "comp4", detections, dataset)
+    write_class_files(tmp_path / "comp4", detections, dataset)
     read = read_detections(tmp_path / "comp4", dataset)
 
     def rows(found):

@@ -47,6 +47,7 @@ class Annotation(msgspec.Struct, gc=False):
     ignore: bool | float | None = None
     score: Any = None
     attributes: Any = None  # CVAT keeps a box's rotation here
+    rbox: tuple[float, float, float, float, float] | None = None  # as `predict` writes it
     segmentation: msgspec.Raw = msgspec.Raw(NULL)
 
 
@@ -127,6 +128,11 @@ def from_lists(
             f"{source}: {name_object(row)} has a bbox of {len(boxes[row])} numbers, "
             "not [x, y, width, height]. Give a rotation as CVAT does, in `attributes`."
         )
+    turns = list(map(_rotation, column("attributes"))) if any(column("attributes")) else [0.0] * len(boxes)
+    for row, rotated in enumerate(column("rbox")):
+        if rotated:
+            x, y, width, height, degrees = rotated
+            boxes[row], turns[row] = (x - width / 2, y - height / 2, width, height), -degrees
     scored = annotations and all(annotation.score is not None for annotation in annotations)
     sizes = np.array([(image.height or 0, image.width or 0) for image in images]).reshape(-1, 2)
     dataset = Dataset(
@@ -147,7 +153,6 @@ def from_lists(
         difficult_is_ignore=True,
         problems=["every annotation has a score: these may be detections, not labels"] if scored else [],
     )
-    turns = list(map(_rotation, column("attributes"))) if any(column("attributes")) else []
     rotations = np.array(turns) if any(turns) else None
     return RawLabels(
         dataset, name_object, image_folders, column("segmentation"), rotations=rotations, states_sizes=True

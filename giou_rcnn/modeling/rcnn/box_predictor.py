@@ -15,10 +15,12 @@ from giou_rcnn.errors import UserError
 from giou_rcnn.modeling.box_loss import BoxLoss
 from giou_rcnn.modeling.overlap_log import log_overlaps
 from giou_rcnn.modeling.rcnn.box_deltas import box_deltas
-from giou_rcnn.ops import OVERLAP_LOSSES
+from giou_rcnn.ops import OVERLAP_LOSSES, RotatedOverlap
+from giou_rcnn.ops.overlap import Overlap
 
 logger = logging.getLogger(__name__)
 
+UPRIGHT_ONLY = "These heads regress upright boxes. For rotated ones, use a rotated_rcnn config."
 _L1_SHARE = 0.05  # in a sum, so that L1 has half its usual weight when the overlap loss has its own
 
 BOX_LOSS = BoxLoss(
@@ -33,6 +35,10 @@ BOX_LOSS = BoxLoss(
 class GIoUOutputLayers(FastRCNNOutputLayers):
     """`FastRCNNOutputLayers` with the same parameters and inference, and another `box_reg_loss`."""
 
+    box_loss = BOX_LOSS
+    overlap_of: type[Overlap | RotatedOverlap] = Overlap
+    deltas_per_box = 4
+
     @configurable
     def __init__(
         self,
@@ -46,37 +52,47 @@ class GIoUOutputLayers(FastRCNNOutputLayers):
         if not isinstance(loss_weight, Mapping):
             loss_weight = dict.fromkeys(("loss_cls", "loss_box_reg"), loss_weight)
         weights = {name: weight for name, weight in loss_weight.items() if weight is not None}
-        weights["loss_box_reg"] = BOX_LOSS.weight(box_reg_loss_type, weights.get("loss_box_reg"))
+        weights["loss_box_reg"] = self.box_loss.weight(box_reg_loss_type, weights.get("loss_box_reg"))
         super().__init__(input_shape, box_reg_loss_type=box_reg_loss_type, loss_weight=weights, **kwargs)
-        if len(self.box2box_transform.weights) != 4:
-            raise UserError("The GIoU heads regress upright boxes; rotated boxes are not supported")
+        if len(self.box2box_transform.weights) != self.deltas_per_box:
+            raise UserError(UPRIGHT_ONLY)
         logger.info("Second-stage box loss: %s, weight %g", box_reg_loss_type, weights["loss_box_reg"])
+
+    def unit_target(self, unit_box: Tensor) -> Tensor:
+        return unit_box
+
+    def target_deltas(self, proposal_boxes: Tensor, gt_boxes: Tensor) -> Tensor:
+        return box_deltas(self.box2box_transform, proposal_boxes, gt_boxes)
 
     def box_reg_loss(
         self, proposal_boxes: Tensor, gt_boxes: Tensor, pred_deltas: Tensor, gt_classes: Tensor
     ) -> Tensor:
         """Boxes are (R, 4), deltas (R, 4) or (R, 4 * classes), and classes (R,), for R sampled RoIs."""
         foreground = (gt_classes >= 0) & (gt_classes < self.num_classes)
-        if pred_deltas.shape[1] > 4:
+        if pred_deltas.shape[1] > self.deltas_per_box:
             own_class = gt_classes.clamp(0, self.num_classes - 1)[:, None, None]
-            pred_deltas = pred_deltas.unflatten(1, (-1, 4)).take_along_dim(own_class, dim=1)[:, 0]
+            pred_deltas = pred_deltas.unflatten(1, (-1, self.deltas_per_box)).take_along_dim(
+                own_class, dim=1
+            )[:, 0]
 
         # Selecting the foreground would stall a GPU, so the other rows become a unit box that costs nothing.
         keep = foreground[:, None]
         unit_box = (torch.arange(4, device=gt_boxes.device) // 2).to(gt_boxes.dtype)
-        proposal_boxes, gt_boxes = proposal_boxes.where(keep, unit_box), gt_boxes.where(keep, unit_box)
+        proposal_boxes = proposal_boxes.where(keep, unit_box)
+        gt_boxes = gt_boxes.where(keep, self.unit_target(unit_box))
         pred_deltas = pred_deltas.to(torch.promote_types(pred_deltas.dtype, torch.float32)).where(keep, 0)
         pred_boxes = self.box2box_transform.apply_deltas(pred_deltas, proposal_boxes)
-        log_overlaps("fast_rcnn", pred_boxes.detach(), gt_boxes, foreground)
+        overlap = self.overlap_of(pred_boxes, gt_boxes)
+        log_overlaps("fast_rcnn", overlap, foreground)
 
         if self.box_reg_loss_type == "smooth_l1":
-            gt_deltas = box_deltas(self.box2box_transform, proposal_boxes, gt_boxes)
+            gt_deltas = self.target_deltas(proposal_boxes, gt_boxes)
             loss = smooth_l1_loss(pred_deltas, gt_deltas, self.smooth_l1_beta).sum(dim=1)
         else:
-            overlap, with_l1, _ = self.box_reg_loss_type.partition("+l1")
-            loss = OVERLAP_LOSSES[overlap](pred_boxes, gt_boxes)
+            measure, with_l1, _ = self.box_reg_loss_type.partition("+l1")
+            loss = 1 - getattr(overlap, measure)()
             if with_l1:
-                gt_deltas = box_deltas(self.box2box_transform, proposal_boxes, gt_boxes)
+                gt_deltas = self.target_deltas(proposal_boxes, gt_boxes)
                 loss = loss + _L1_SHARE * (pred_deltas - gt_deltas).abs().sum(dim=1)
         # Over all sampled RoIs, as in the paper and in stock: an object then weighs the same in any batch.
         return (loss * foreground).sum() / max(len(gt_classes), 1)

@@ -12,7 +12,7 @@ from detectron2.modeling.roi_heads.cascade_rcnn import CascadeROIHeads
 from giou_rcnn.errors import UserError
 from giou_rcnn.modeling import pretrained
 from giou_rcnn.modeling.extension import refuse_missing_extension
-from giou_rcnn.modeling.rcnn.box_predictor import GIoUOutputLayers
+from giou_rcnn.modeling.rcnn.box_predictor import UPRIGHT_ONLY, GIoUOutputLayers
 
 
 def _refuse_unfit(cfg: CfgNode) -> None:
@@ -22,7 +22,7 @@ def _refuse_unfit(cfg: CfgNode) -> None:
         cfg.MODEL.PROPOSAL_GENERATOR.NAME,
     )
     if any("Rotated" in name or name == "RRPN" for name in parts):
-        raise UserError("The GIoU heads regress upright boxes; rotated boxes are not supported")
+        raise UserError(UPRIGHT_ONLY)
     refuse_missing_extension(cfg, training=False)  # a head cannot tell whether it will be trained
     if unmet := pretrained.unmet_settings(cfg):
         raise UserError(f"{cfg.MODEL.WEIGHTS} needs {unmet}. Call cfg.freeze() first, which sets them.")

@@ -13,6 +13,7 @@ from giou_rcnn.modeling.overlap_log import log_overlaps
 from giou_rcnn.modeling.yolo.anchors import Anchors, decode, encode
 from giou_rcnn.modeling.yolo.head import CLASSES, DELTAS, OBJECTNESS
 from giou_rcnn.ops import OVERLAP_LOSSES
+from giou_rcnn.ops.overlap import Overlap
 
 BOX_LOSS = BoxLoss(
     "MODEL.YOLO.BBOX_REG_LOSS_TYPE",
@@ -45,7 +46,7 @@ class YOLOLosses:
 
         chosen, table = outputs.flatten(0, 1).index_select(0, row), anchors.table[anchor]
         predicted = decode(chosen[:, DELTAS], table)
-        log_overlaps("yolo", predicted.detach(), truth, owns)
+        log_overlaps("yolo", Overlap(predicted.detach(), truth), owns)
         get_event_storage().put_scalar("yolo/unassigned", (~owns).sum() / max(len(owns), 1))
         if self.box_loss == "mse":
             box_loss = _squared_error(chosen[:, DELTAS], table, truth, anchors.side)

@@ -8,7 +8,7 @@ from detectron2.modeling import ROIHeads, StandardROIHeads
 from detectron2.modeling.matcher import Matcher
 from detectron2.modeling.proposal_generator.proposal_utils import add_ground_truth_to_proposals
 from detectron2.modeling.roi_heads import FastRCNNOutputLayers
-from detectron2.structures import BitMasks, Boxes, Instances, PolygonMasks
+from detectron2.structures import BitMasks, Boxes, Instances, PolygonMasks, RotatedBoxes
 from detectron2.utils.events import get_event_storage
 from torch import Tensor
 
@@ -106,8 +106,11 @@ def _forward_box(self: StandardROIHeads, features: dict[str, Tensor], proposals:
 def _box_losses(
     heads: StandardROIHeads, features: dict[str, Tensor], samples: list[tuple[Tensor, Tensor, Tensor]]
 ) -> dict[str, Tensor]:
+    kinds = {4: Boxes, 5: RotatedBoxes}
     proposals = [
-        Instances((0, 0), proposal_boxes=Boxes(boxes), gt_classes=classes, gt_boxes=Boxes(targets))
+        Instances(
+            (0, 0), proposal_boxes=Boxes(boxes), gt_classes=classes, gt_boxes=kinds[targets.shape[1]](targets)
+        )
         for boxes, classes, targets in samples
     ]
     return StandardROIHeads._forward_box(heads, features, proposals)

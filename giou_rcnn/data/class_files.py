@@ -1,4 +1,4 @@
-"""Detections as a folder of VOC comp4 files, one for each class."""
+"""Detections as a folder with a file for each class: VOC's comp4 files, or DOTA's Task 1 files."""
 
 import re
 from pathlib import Path
@@ -12,20 +12,23 @@ from giou_rcnn.data.dataset import Dataset
 from giou_rcnn.data.ids import IdIndex
 from giou_rcnn.data.messages import first_few
 from giou_rcnn.data.pairing import known_positions
+from giou_rcnn.data.rotation import corners_of, extents_of, smallest_rectangles
 from giou_rcnn.errors import UserError
 from giou_rcnn.files import atomic_write
 
-_COMP4_NAME = re.compile(r"(?:comp\d.*?_)?det_[^_]+_(.+)")
-
-
+_NAME = re.compile(r"(?:(?:comp\d.*?_)?det_[^_]+|[Tt]ask1)_(.+)")
+_COMP4_LINE, _TASK1_LINE = "image score xmin ymin xmax ymax", "image score x1 y1 x2 y2 x3 y3 x4 y4"
 _UNSAFE_IN_FILE_NAMES = re.compile(r'[%/\\:*?"<>|]')
 
 
-def write_comp4(folder: Path, detections: Detections, dataset: Dataset) -> None:
-    """One file per class, with lines of `image score xmin ymin xmax ymax` in VOC's 1-based pixels."""
+def write_class_files(folder: Path, detections: Detections, dataset: Dataset) -> None:
+    """Task 1 files for rotated boxes, and else comp4 files, in VOC's 1-based pixels."""
     assert detections.boxes is not None
     origins, extents = np.hsplit(detections.boxes, 2)
-    numbers = np.c_[detections.scores, origins + 1, origins + extents]
+    prefix, numbers = "comp4_det_test", np.c_[detections.scores, origins + 1, origins + extents]
+    if detections.rotated_boxes is not None:
+        corners = corners_of(detections.rotated_boxes).reshape(-1, 8)
+        prefix, numbers = "Task1", np.c_[detections.scores, corners]
     for category, name in enumerate(dataset.class_names):
         if dataset.labelled and category not in dataset.class_index:
             continue  # it has no AP, and the ground truth's files do not name it
@@ -37,15 +40,15 @@ def write_comp4(folder: Path, detections: Detections, dataset: Dataset) -> None:
             )
         ]
         safe_name = _UNSAFE_IN_FILE_NAMES.sub(lambda found: f"%{ord(found[0]):02X}", name)
-        with atomic_write(folder / f"comp4_det_test_{safe_name}.txt") as stream:
+        with atomic_write(folder / f"{prefix}_{safe_name}.txt") as stream:
             stream.write("".join(lines).encode())
 
 
-def read_comp4(folder: Path, dataset: Dataset) -> Detections:
+def read_class_files(folder: Path, dataset: Dataset) -> Detections:
     images, classes = IdIndex.of(dataset.image_ids), {name: i for i, name in enumerate(dataset.class_names)}
     files: dict[str, Path] = {}
     for file in sorted(folder.glob("[!.]*.[tT][xX][tT]")):
-        named = _COMP4_NAME.fullmatch(file.stem)
+        named = _NAME.fullmatch(file.stem)
         name = unquote(named[1] if named else file.stem)
         if name in files:
             raise UserError(f"both {files[name].name} and {file.name} hold detections of {name!r}")
@@ -56,26 +59,38 @@ def read_comp4(folder: Path, dataset: Dataset) -> Detections:
                 f"{file.name} is for class {name!r}; the ground truth has {first_few(list(classes))}"
             )
     if not files:
-        raise UserError("no comp4_det_test_CLASS.txt here for any class; the ground truth comes first")
+        raise UserError(
+            "no comp4_det_test_CLASS.txt or Task1_CLASS.txt here for any class; the ground truth comes first"
+        )
     labelled = [dataset.class_names[index] for index in np.unique(dataset.class_index)]
     if missing := [name for name in labelled if name not in files]:
         raise UserError(f"no file for {first_few(missing)}; a class without detections needs an empty file")
 
+    is_rotated = any(file.name.lower().startswith("task1_") for file in files.values())
+    layout = _TASK1_LINE if is_rotated else _COMP4_LINE
+    width = layout.count(" ")
     image_ids, class_index, numbers = [], [], []
     for name, file in files.items():
         limits.check_size(file, limits.MAX_DETECTIONS_BYTES)
         for number, line in enumerate(file.read_text("utf-8-sig", "replace").splitlines(), 1):
-            if not (fields := line.strip().rsplit(maxsplit=5)):  # from the right: an id may hold spaces
+            if not (fields := line.strip().rsplit(maxsplit=width)):  # from the right: an id may hold spaces
                 continue
             try:
-                score, xmin, ymin, xmax, ymax = map(float, fields[1:])
-            except ValueError:
-                raise UserError(
-                    f"{file.name}, line {number}: {line[:80]!r} is not `image score xmin ymin xmax ymax`"
-                ) from None
+                numbers += [float(fields[place]) for place in range(1, width + 1)]
+            except (ValueError, IndexError):
+                raise UserError(f"{file.name}, line {number}: {line[:80]!r} is not `{layout}`") from None
             image_ids.append(fields[0])
             class_index.append(classes[name])
-            numbers += [score, xmin - 1, ymin - 1, xmax - (xmin - 1), ymax - (ymin - 1)]
-    table = np.array(numbers, np.float64).reshape(-1, 5)
+    table = np.array(numbers, np.float64).reshape(-1, width)
     image_index = known_positions(image_ids, images, "image", dataset.image_ids)
-    return Detections(image_index, np.array(class_index, np.int64), table[:, 0].copy(), table[:, 1:].copy())
+    columns = image_index, np.array(class_index, np.int64), table[:, 0].copy()
+    if is_rotated:
+        rotated = smallest_rectangles(table[:, 1:].reshape(-1, 4, 2))
+        return Detections(*columns, extents_of(rotated), rotated_boxes=rotated)
+    return Detections(*columns, np.c_[table[:, 1:3] - 1, table[:, 3:] - (table[:, 1:3] - 1)])
+
+
+def folder_for(dataset: Dataset, is_rotated: bool) -> str | None:
+    """Where a run writes such files, if the data's own tools read them."""
+    own, folder = ("DOTA", "task1") if is_rotated else ("VOC", "comp4")
+    return folder if dataset.format.startswith(own) else None
