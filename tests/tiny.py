@@ -10,6 +10,7 @@ import torch
 ROOT = Path(__file__).parent.parent
 FASTER = "GIoU/quick_schedules/faster_rcnn_R_50_FPN_giou.yaml"
 MASK = "GIoU/quick_schedules/mask_rcnn_R_50_FPN_giou.yaml"
+ROTATED = "GIoU/quick_schedules/rotated_rcnn_R_50_FPN_giou.yaml"
 YOLO = "GIoU/YOLOv3/yolov3_voc_416_giou.yaml"
 
 NARROW = {

@@ -49,7 +49,7 @@ class Detector(nn.Module):
         self.with_masks, self.is_rotated = cfg.MODEL.MASK_ON, family_of(cfg).is_rotated
 
     def forward(self, image: Tensor, min_score: Tensor) -> tuple[Tensor, ...]:
-        """(height, width, 3) uint8 RGB and a scalar, to boxes, scores, classes, and masks or rotated boxes."""
+        """(height, width, 3) uint8 RGB and a scalar, to boxes, scores, classes, and perhaps other shapes."""
         resized = resize_shortest_edge(image, self._short_edge, self._max_size)[self._channels]
         with keeping_scores_above(self.model, min_score), _mended_for_tracing():
             found = self._infer(resized.float())

@@ -8,7 +8,7 @@ from benchmarks.audit import DeviceWork
 from detectron2 import solver
 from detectron2.engine import AMPTrainer
 from detectron2.utils.events import EventStorage
-from tiny import FASTER, MASK, YOLO, assert_same_weights, narrow_config, results_of
+from tiny import FASTER, MASK, ROTATED, YOLO, assert_same_weights, narrow_config, results_of
 
 from giou_rcnn import Predictor
 from giou_rcnn.checkpoint.file import read_checkpoint
@@ -73,7 +73,11 @@ def test_a_step_has_few_syncs_and_far_fewer_launches_than_stocks(
 
 @pytest.mark.parametrize(
     "settings",
-    [{"MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_TYPE": "smooth_l1"}, {"MODEL.RPN.BBOX_REG_LOSS_TYPE": "giou"}],
+    [
+        {"MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_TYPE": "smooth_l1"},
+        {"MODEL.RPN.BBOX_REG_LOSS_TYPE": "giou"},
+        {"MODEL.META_ARCHITECTURE": "RotatedRCNN"},
+    ],
     ids=str,
 )
 def test_other_losses_add_no_sync(settings, shapes, backbone, monkeypatch):
@@ -131,8 +135,9 @@ def test_without_memory_to_spare_nothing_is_recorded(train, monkeypatch):
         (FASTER, {"GIOU.ACCELERATE": False}),
         (MASK, {"DATALOADER.NUM_WORKERS": 2, "TEST.EVAL_PERIOD": 2}),
         (YOLO, {}),
+        (ROTATED, {}),
     ],
-    ids=["adaptive_sampling", "stock_heads", "cascade", "plain", "workers", "yolo"],
+    ids=["adaptive_sampling", "stock_heads", "cascade", "plain", "workers", "yolo", "rotated"],
 )
 def test_a_model_trains_and_scores_on_cuda_and_predicts_alike_on_a_cpu(train, config, settings):
     assert train(config=config, **settings, **{"SOLVER.MAX_ITER": 3}) == 0

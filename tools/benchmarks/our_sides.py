@@ -1,6 +1,7 @@
 """giou_rcnn's side of the training benchmark."""
 
 import itertools
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,10 +11,13 @@ from detectron2 import solver
 from detectron2.config import CfgNode
 from detectron2.utils.env import seed_all_rng
 
+from benchmarks import sides
 from benchmarks.sides import Steps
 from giou_rcnn import speed
 from giou_rcnn.checkpoint.run_folder import read_trained
 from giou_rcnn.checkpoint.weights import make_model
+from giou_rcnn.cli import space_out_full_collections
+from giou_rcnn.cli.restart import tuned_environment
 from giou_rcnn.engine.devices import tune_own_process
 from giou_rcnn.engine.trainer import Trainer
 from giou_rcnn.loading.batches import TrainingBatches
@@ -31,7 +35,15 @@ def training_batches(cfg: CfgNode) -> TrainingBatches:
     return TrainingBatches(cfg, read_job_data(cfg, cfg.DATASETS.TRAIN, [], may_change_classes=True).train)
 
 
-def training(cfg: CfgNode, without: str = "") -> Steps:
+def started_training(cfg: CfgNode, without: str = "", saved: Path | None = None) -> sides.Starting:
+    """In the environment that tools/train_net.py gives itself."""
+    environment = os.environ if without == "allocator" else tuned_environment(os.environ)
+    return sides.started(
+        training, cfg, without, saved, environment=environment, before_imports=space_out_full_collections
+    )
+
+
+def training(cfg: CfgNode, without: str = "", saved: Path | None = None) -> Steps:
     """The calls that tools/train_net.py makes, leaving out one of PARTS if asked to."""
     register()
     if without != "allocator":
@@ -52,6 +64,7 @@ def training(cfg: CfgNode, without: str = "") -> Steps:
             trainer.batches, range(cfg.SOLVER.MAX_ITER), cfg.DATALOADER.NUM_WORKERS, cfg.MODEL.DEVICE
         ) as batches,
         trainer.storage,
+        sides.saving(model, saved),
     ):
         yield
         for batch in batches:

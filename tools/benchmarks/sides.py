@@ -8,9 +8,9 @@ import logging
 import multiprocessing
 import os
 import time
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -85,3 +85,22 @@ def started(
         running.first_step = running.seconds(1)
         yield running
         running.call(_stop)
+
+
+Starting = AbstractContextManager[Side]
+
+
+def take_turns(running: Sequence[Any], turns: int, steps: int) -> list[float]:
+    """Each side's mean seconds per step."""
+    times = [[side.seconds(steps) for side in running] for _ in range(turns)]
+    return [sum(own) / (turns * steps) for own in zip(*times, strict=True)]
+
+
+@contextmanager
+def saving(model: torch.nn.Module, path: Path | None) -> Iterator[None]:
+    """When the side is stopped, which is off the clock."""
+    try:
+        yield
+    finally:
+        if path:
+            torch.save({"model": model.state_dict()}, path)

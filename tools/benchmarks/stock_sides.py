@@ -16,7 +16,7 @@ from detectron2.utils.env import seed_all_rng
 from detectron2.utils.events import EventStorage
 from detectron2.utils.file_io import PathManager
 
-from benchmarks.sides import Steps
+from benchmarks.sides import Steps, saving
 
 PathManager.set_logging(False)  # iopath's telemetry fails with a traceback
 
@@ -29,7 +29,7 @@ def _as_stock(cfg: CfgNode) -> CfgNode:
     return cfg
 
 
-def training(cfg: CfgNode, files: Sequence[Path], dtype: torch.dtype) -> Steps:
+def training(cfg: CfgNode, files: Sequence[Path], dtype: torch.dtype, saved: Path | None = None) -> Steps:
     """DefaultTrainer, on the images that our side draws, in the same order."""
     cfg = _as_stock(cfg)
     DatasetCatalog.register("benchmark", lambda: load_coco_json(cfg.DATASETS.TRAIN[0], "", "benchmark"))
@@ -58,11 +58,12 @@ def training(cfg: CfgNode, files: Sequence[Path], dtype: torch.dtype) -> Steps:
         trainer.resume_or_load(resume=False)
         if reduced and not on_gpu:  # stock's AMP trainer needs CUDA
             trainer.model.forward = torch.autocast("cpu", dtype)(trainer.model.forward)
-        yield
-        while True:
-            trainer.run_step()
-            trainer.scheduler.step()
+        with saving(trainer.model, saved):
             yield
+            while True:
+                trainer.run_step()
+                trainer.scheduler.step()
+                yield
 
 
 def inference(cfg: CfgNode, files: Sequence[Path]) -> Steps:

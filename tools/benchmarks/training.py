@@ -7,7 +7,7 @@ import os
 import platform
 import warnings
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
@@ -18,8 +18,6 @@ from benchmarks import our_sides, sides, stock_sides
 from benchmarks.audit import losses_and_gradients, relative_errors
 from giou_rcnn.checkpoint.run_folder import read_trained
 from giou_rcnn.checkpoint.weights import make_model
-from giou_rcnn.cli import space_out_full_collections
-from giou_rcnn.cli.restart import tuned_environment
 from giou_rcnn.config.files import load_config
 from giou_rcnn.config.overrides import apply_settings, flatten
 from giou_rcnn.loading.catalog import load_dataset
@@ -37,8 +35,6 @@ CASES = {
 PARTS = ("equality", "training", "inference", "shares")
 # Stock keeps boxes and some losses in fp32, even in a float64 model.
 EQUALITY_TOLERANCE = 1e-4
-
-Starting = AbstractContextManager[sides.Side]
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -84,14 +80,6 @@ def _config(args: argparse.Namespace, case: str, batch: int = 2, precision: str 
     return cfg
 
 
-def _our_training(cfg: CfgNode, without: str = "") -> Starting:
-    """In the environment that tools/train_net.py gives itself."""
-    environment = os.environ if without == "allocator" else tuned_environment(os.environ)
-    return sides.started(
-        our_sides.training, cfg, without, environment=environment, before_imports=space_out_full_collections
-    )
-
-
 def _precisions(device: str) -> list[str]:
     """fp32, and the default for training where that is something else."""
     return [
@@ -103,12 +91,6 @@ def _precisions(device: str) -> list[str]:
 
 def _steps_per_turn(cfg: CfgNode) -> int:
     return 40 if cfg.MODEL.DEVICE == "cuda" else 1 if cfg.INPUT.MIN_SIZE_TEST >= 600 else 3
-
-
-def _take_turns(running: Sequence[sides.Side], turns: int, steps: int) -> list[float]:
-    """Each side's mean seconds per step."""
-    times = [[side.seconds(steps) for side in running] for _ in range(turns)]
-    return [sum(own) / (turns * steps) for own in zip(*times, strict=True)]
 
 
 def _print_row(*cells: object) -> None:
@@ -148,12 +130,12 @@ def _time_training(args: argparse.Namespace, case: str, batch: int) -> None:
             for cfg in configs.values()
             for side in (
                 sides.started(stock_sides.training, cfg, files, compute_dtype(cfg)),
-                _our_training(cfg),
+                our_sides.started_training(cfg),
             )
         ]
         for side in running:
             side.seconds(warm_up)
-        times = _take_turns(running, args.turns, steps)
+        times = sides.take_turns(running, args.turns, steps)
         for place, precision in enumerate(configs):
             pair = slice(2 * place, 2 * place + 2)
             (stock, ours), (slow, fast) = running[pair], times[pair]
@@ -188,7 +170,7 @@ def _time_inference(args: argparse.Namespace, run: Path, full_size: bool, precis
         sides.started(stock_sides.inference, cfg, files) as stock,
         sides.started(our_sides.inference, cfg, files) as ours,
     ):
-        slow, fast = _take_turns((stock, ours), args.turns, _steps_per_turn(cfg))
+        slow, fast = sides.take_turns((stock, ours), args.turns, _steps_per_turn(cfg))
     name = f"{run.name}, {cfg.INPUT.MIN_SIZE_TEST}/{cfg.INPUT.MAX_SIZE_TEST}, {precision}"
     _print_row(
         name,
@@ -203,7 +185,11 @@ def _time_shares(args: argparse.Namespace, precision: str) -> None:
     cfg = _config(args, args.shares_of, args.batches[0], precision)
     for part in our_sides.PARTS:
         _time_share(
-            part, _our_training(cfg, without=part), _our_training(cfg), args.turns, _steps_per_turn(cfg)
+            part,
+            our_sides.started_training(cfg, without=part),
+            our_sides.started_training(cfg),
+            args.turns,
+            _steps_per_turn(cfg),
         )
     for run in args.runs:
         cfg, files = _inference_job(args, run, False, precision)
@@ -213,9 +199,9 @@ def _time_shares(args: argparse.Namespace, precision: str) -> None:
         )
 
 
-def _time_share(name: str, without: Starting, with_all: Starting, turns: int, steps: int) -> None:
+def _time_share(name: str, without: sides.Starting, with_all: sides.Starting, turns: int, steps: int) -> None:
     with without as lacking, with_all as whole:
-        slow, fast = _take_turns((lacking, whole), turns, steps)
+        slow, fast = sides.take_turns((lacking, whole), turns, steps)
         memory = lacking.peak_megabytes() / whole.peak_megabytes()
     _print_row(name, f"{slow:.3f} / {fast:.3f}", f"{slow / fast - 1:+.0%}", f"{memory - 1:+.0%}")
 
