@@ -8,7 +8,15 @@ from typing import Any
 
 from giou_rcnn.plugin.registration import register
 
-__all__ = ["Predictor", "accelerate", "add_giou_config", "load_config", "register", "setup_environment"]
+__all__ = [
+    "Predictor",
+    "accelerate",
+    "add_giou_config",
+    "load_config",
+    "register",
+    "setup_environment",
+    "train",
+]
 
 # What Detectron2 calls when DETECTRON2_ENV_MODULE=giou_rcnn.
 setup_environment = register
@@ -18,6 +26,7 @@ _HOMES = {
     "accelerate": "giou_rcnn.speed",
     "add_giou_config": "giou_rcnn.config.defaults",
     "load_config": "giou_rcnn.config.files",
+    "train": "giou_rcnn.api",
 }
 
 

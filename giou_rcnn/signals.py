@@ -1,6 +1,7 @@
 """Turn SIGTERM and Ctrl-C into a request that training honours between steps."""
 
 import signal
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -18,6 +19,9 @@ def stop_now(signal_number: int) -> NoReturn:
 
 @contextmanager
 def on_stop_signal(handle: Callable[[int], Any]) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():  # no signal arrives there
+        yield
+        return
     previous = [signal.signal(number, lambda received, _: handle(received)) for number in STOP_SIGNALS]
     try:
         yield

@@ -56,6 +56,7 @@ class Checkpoint:
     data_digest: str = ""
     images_digest: str = ""  # absent from the checkpoints of release 4cb9b70
     score: float | None = None
+    min_score: float | None = None  # the threshold with the best F1 in these weights' validation
     optimizer: dict[str, dict[str, Any]] | None = None  # by parameter name
     scaler: dict[str, Any] = field(default_factory=dict)
     match_by_suffix: bool = False  # the zoo's backbones name layers without the model's prefix
@@ -74,6 +75,7 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
             "data_digest": checkpoint.data_digest,
             "images_digest": checkpoint.images_digest,
             "score": checkpoint.score,
+            "min_score": checkpoint.min_score,
             "optimizer": checkpoint.optimizer,
             "scaler": checkpoint.scaler,
         },
@@ -162,5 +164,6 @@ def read_checkpoint(source: str | Path, *, lazily: bool = False) -> Checkpoint:
         config_from_dump(ours["config"]),
         steps=content["iteration"] + 1,
         images_digest=ours.get("images_digest", ""),
+        min_score=ours.get("min_score"),
         **{name: ours[name] for name in ("data_digest", "score", "optimizer", "scaler")},
     )

@@ -39,6 +39,7 @@ class RunFolder:
         self.config = self.path / "config.yaml"
         self.metrics = self.path / "metrics.json"
         self.results = self.path / "results.json"
+        self.report = self.path / "report.html"
         self.status = self.path / "status.json"
         self.log = self.path / "log.txt"
         self.final = self.path / "model_final.pth"
@@ -80,7 +81,8 @@ class RunFolder:
         if earlier_ending is None:
             self.record.forget()
         else:
-            self.record.add({*always, *earlier_ending} - self.record.entries().keys())
+            # No run from before the record had a report, so a file of that name would be the user's.
+            self.record.add({*always, *earlier_ending} - {self.report.name} - self.record.entries().keys())
         self.record.claim([*always, *ending])
 
     def prune(self, keep: int) -> None:
@@ -128,7 +130,7 @@ def ending_of(cfg: CfgNode, datasets: Iterable[Dataset]) -> list[str]:
     """What a job writes when it ends."""
     folders = detections_folders(list(dict.fromkeys(cfg.DATASETS.TEST)))
     by_class = filter(None, (folder_for(dataset, family_of(cfg).is_rotated) for dataset in datasets))
-    return ["results.json", *(["detections.json", *by_class] if folders == [""] else folders)]
+    return ["results.json", "report.html", *(["detections.json", *by_class] if folders == [""] else folders)]
 
 
 def new_numbered_folder(parent: Path, name: str) -> Path:

@@ -9,7 +9,7 @@ come from a paired bootstrap over images. They do not cover the training seed.
 import argparse
 from pathlib import Path
 
-from giou_rcnn.cli.evaluate import DETECTIONS_HELP, add_scoring_arguments, match_file, read_truth
+from giou_rcnn.cli.evaluate import DETECTIONS_HELP, add_scoring_arguments, read_truth
 from giou_rcnn.errors import UserError
 from giou_rcnn.files import as_json
 from giou_rcnn.outputs import output_file
@@ -24,14 +24,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from giou_rcnn.metrics import compare, format_differences
+    from giou_rcnn.data.detections import read_detections
+    from giou_rcnn.metrics import compare, format_differences, match
     from giou_rcnn.metrics.summary import protocol_entry
 
     paths = [args.baseline, *args.others]
     if repeated := [path for path in paths if paths.count(path) > 1]:
         raise UserError(f"{repeated[0]} is given twice")
     dataset = read_truth(args, "compare", paths)
-    runs = {str(path): match_file(dataset, path, args) for path in paths}
+    runs = {
+        str(path): match(dataset, read_detections(path, dataset), args.protocol, args.max_detections)
+        for path in paths
+    }
     differences = compare(runs, args.resamples, args.seed)
     protocol = protocol_entry(runs[str(args.baseline)])
     print(format_differences(differences, protocol))

@@ -2,13 +2,14 @@
 
 giou-rcnn evaluate instances_val2017.json detections.json
 giou-rcnn evaluate VOC2007/ImageSets/Main/test.txt comp4_folder --json scores.json
+giou-rcnn evaluate val.json detections.json --report report.html
 """
 
 import argparse
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from giou_rcnn.data import class_choice
 from giou_rcnn.data.class_choice import refuse_unknown_classes, with_chosen_classes
@@ -19,7 +20,6 @@ from giou_rcnn.outputs import check_output_file, output_file
 
 if TYPE_CHECKING:
     from giou_rcnn.data.dataset import Dataset
-    from giou_rcnn.metrics import MatchRecord
 
 DETECTIONS_HELP = "COCO results json, or a folder of VOC comp4 or DOTA Task 1 files"
 
@@ -27,16 +27,54 @@ DETECTIONS_HELP = "COCO results json, or a folder of VOC comp4 or DOTA Task 1 fi
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_scoring_arguments(parser)
     parser.add_argument("detections", type=Path, metavar="DETECTIONS", help=DETECTIONS_HELP)
+    parser.add_argument(
+        "--report", type=Path, metavar="FILE", help="also write a page that shows the mistakes"
+    )
+    parser.add_argument("--images", type=Path, metavar="DIR", help="for --report, if they are not found")
 
 
 def run(args: argparse.Namespace) -> None:
-    from giou_rcnn.metrics import format_results, summarize
+    from giou_rcnn.data.detections import read_detections
+    from giou_rcnn.metrics import format_results, match, summarize
 
-    results = summarize(match_file(read_truth(args, "evaluate", [args.detections]), args.detections, args))
+    if args.report:
+        check_output_file(args.report, "evaluate", [args.truth, args.detections])
+        if args.json and args.json.resolve() == args.report.resolve():
+            raise UserError("--json and --report name the same file")
+    dataset = read_truth(args, "evaluate", [args.detections])
+    detections = read_detections(args.detections, dataset)
+    records = match(dataset, detections, args.protocol, args.max_detections)
+    results: dict[str, Any] = summarize(records)
     print(format_results(results))
+    if args.report:
+        from giou_rcnn.metrics.diagnosis import diagnose
+
+        results["diagnosis"] = diagnose(dataset, detections, records)
+        _write_report(args, dataset, results)
     if args.json:
         with output_file(args.json, "evaluate") as stream:
             stream.write(as_json(results))
+
+
+def _write_report(args: argparse.Namespace, dataset: "Dataset", results: dict[str, Any]) -> None:
+    from giou_rcnn.data import read_dataset
+    from giou_rcnn.report.detector import detector_report
+    from giou_rcnn.report.page import with_data_folder
+
+    try:
+        images, notes = read_dataset(with_split(str(args.truth), "val"), args.images), []
+    except UserError as error:
+        print(f"warning: the report has no pictures: {error}", file=sys.stderr)
+        images, notes = (
+            None,
+            ["There are no pictures, because the images were not found. Name them with --images."],
+        )
+    subject = f"{args.detections.name}, scored on {with_data_folder(str(args.truth))}"
+    subject += f" · {len(dataset.image_ids):,} images"
+    page = detector_report(subject, results, images, notes=notes)
+    with output_file(args.report, "evaluate") as stream:
+        stream.write(page)
+    print(f"Report: {args.report}")
 
 
 def add_scoring_arguments(parser: argparse.ArgumentParser) -> None:
@@ -77,10 +115,3 @@ def read_truth(args: argparse.Namespace, command: str, detection_paths: Sequence
     for problem in dataset.problems:
         print(f"warning: {problem}", file=sys.stderr)
     return dataset
-
-
-def match_file(dataset: "Dataset", path: Path, args: argparse.Namespace) -> "dict[str, MatchRecord]":
-    from giou_rcnn.data.detections import read_detections
-    from giou_rcnn.metrics import match
-
-    return match(dataset, read_detections(path, dataset), args.protocol, args.max_detections)

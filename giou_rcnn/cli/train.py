@@ -91,20 +91,31 @@ def overrides_of(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def run(args: argparse.Namespace) -> None:
+    carry_out(args, owns_process=True)
+
+
+def carry_out(args: argparse.Namespace, *, owns_process: bool) -> Path:
+    """Returns the folder that has the results."""
     register()
     from giou_rcnn.engine.distributed import Cluster, launch
     from giou_rcnn.engine.job import run_job
     from giou_rcnn.engine.request import JobRequest
 
     request = JobRequest(
-        args.config_file, overrides_of(args), args.resume, args.eval_only, args.epochs, share_of(args)
+        args.config_file,
+        overrides_of(args),
+        args.resume,
+        args.eval_only,
+        args.epochs,
+        share_of(args),
+        owns_process,
     )
     if args.epochs is not None and (not 0 < args.epochs < math.inf or "SOLVER.MAX_ITER" in request.overrides):
         raise UserError("--epochs takes a number above 0, in place of SOLVER.MAX_ITER")
     if args.eval_only and request.val_share:
         raise UserError("--eval-only cannot split labels. Leave out --val to score on the run's own.")
     processes = 1 if args.num_gpus is None else args.num_gpus
-    launch(
+    return launch(
         partial(run_job, request),
         request.device(args.num_gpus),
         Cluster(processes, args.num_machines, args.machine_rank, args.dist_url),

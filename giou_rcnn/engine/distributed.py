@@ -60,7 +60,7 @@ def wait_for_main() -> None:
     on_main(lambda: None)
 
 
-def launch(job: Callable[[], Any], device: str, cluster: Cluster) -> None:
+def launch[T](job: Callable[[], T], device: str, cluster: Cluster) -> T:
     """Run `job`, which must be picklable, on every process. If one fails, so does this."""
     if cluster.processes < 1 or not 0 <= cluster.machine_rank < cluster.machines:
         raise UserError("--num-gpus must be 1 or more, and --machine-rank from 0 to --num-machines less one")
@@ -70,14 +70,13 @@ def launch(job: Callable[[], Any], device: str, cluster: Cluster) -> None:
         here, everywhere, rank = (
             int(os.environ[name]) for name in ("LOCAL_WORLD_SIZE", "WORLD_SIZE", "RANK")
         )
-        _run_in_group(job, device, Cluster(here, everywhere // here, rank // here, "env://"), rank % here)
-    elif cluster.processes * cluster.machines == 1:
-        job()
-    else:
-        _spawn(job, device, cluster)
+        return _run_in_group(
+            job, device, Cluster(here, everywhere // here, rank // here, "env://"), rank % here
+        )
+    return job() if cluster.processes * cluster.machines == 1 else _spawn(job, device, cluster)
 
 
-def _run_in_group(job: Callable[[], Any], device: str, cluster: Cluster, local_rank: int) -> None:
+def _run_in_group(job: Callable[[], Any], device: str, cluster: Cluster, local_rank: int) -> Any:
     here = cluster.processes
     if on_gpu := device.startswith("cuda"):
         if here > torch.cuda.device_count():
@@ -102,7 +101,7 @@ def _run_in_group(job: Callable[[], Any], device: str, cluster: Cluster, local_r
     groups = [dist.new_group(list(range(m * here, (m + 1) * here))) for m in range(cluster.machines)]
     comm._LOCAL_PROCESS_GROUP = groups[cluster.machine_rank]
     try:
-        job()
+        result = job()
     except RuntimeError as error:
         if isinstance(error, dist.DistNetworkError) or re.search(
             r"gloo/transport|remote process exited|Connection (closed|reset)", str(error)
@@ -110,15 +109,21 @@ def _run_in_group(job: Callable[[], Any], device: str, cluster: Cluster, local_r
             raise UserError("Another process of this job has died. Add --resume to go on.") from error
         raise
     dist.destroy_process_group()
+    return result
 
 
 def _child(
-    local_rank: int, job: Callable[[], Any], device: str, cluster: Cluster, errors: SimpleQueue
+    local_rank: int,
+    job: Callable[[], Any],
+    device: str,
+    cluster: Cluster,
+    errors: SimpleQueue,
+    results: SimpleQueue,
 ) -> None:
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(torch.get_num_threads() // cluster.processes, 1))
     try:
-        _run_in_group(job, device, cluster, local_rank)
+        results.put(_run_in_group(job, device, cluster, local_rank))
     except (UserError, OSError, Stopped) as error:
         errors.put(error)  # the parent says it once
         raise SystemExit(1) from error
@@ -128,15 +133,15 @@ def _child(
         raise SystemExit(1) from error
 
 
-def _spawn(job: Callable[[], Any], device: str, cluster: Cluster) -> None:
+def _spawn(job: Callable[[], Any], device: str, cluster: Cluster) -> Any:
     if cluster.url == "auto":
         if cluster.machines > 1:
             raise UserError("Several machines need --dist-url tcp://HOST:PORT, with machine 0 as the host")
         with socket.create_server(("127.0.0.1", 0)) as free:
             cluster = Cluster(cluster.processes, url=f"tcp://127.0.0.1:{free.getsockname()[1]}")
     logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)
-    errors = mp.get_context("spawn").SimpleQueue()
-    children = mp.spawn(_child, (job, device, cluster, errors), cluster.processes, join=False)
+    errors, results = (mp.get_context("spawn").SimpleQueue() for _ in range(2))
+    children = mp.spawn(_child, (job, device, cluster, errors, results), cluster.processes, join=False)
 
     def forward(signal_number: int) -> None:
         for pid in children.pids():
@@ -149,3 +154,4 @@ def _spawn(job: Callable[[], Any], device: str, cluster: Cluster) -> None:
                 pass
     except mp.ProcessExitedException as error:
         raise (UserError(f"{error}. Add --resume to go on.") if errors.empty() else errors.get()) from error
+    return results.get()

@@ -74,9 +74,16 @@ class GIoUEvaluator(DatasetEvaluator):
 
     def evaluate(self) -> dict[str, dict[str, float]]:
         """The tables in percent; empty on the other processes, and for data without labels."""
+        detections = self.collect()
+        if detections is None or not self._dataset.labelled:
+            return {}
+        return evaluate(self._dataset, detections, self._protocol, self._limit)
+
+    def collect(self) -> Detections | None:
+        """Gather and save the detections. Only the main process gets them."""
         shares = comm.gather(self._predictions, dst=0) if self._distributed else [self._predictions]
         if self._distributed and not comm.is_main_process():
-            return {}
+            return None
         # Keyed by image, since samplers repeat images to give each process as many.
         detections = _join({image: found for share in shares for image, found in share.items()})
         check_columns(detections, self._dataset)
@@ -84,9 +91,7 @@ class GIoUEvaluator(DatasetEvaluator):
             write_coco_results(self._output_dir / "detections.json", detections, self._dataset)
             if folder := folder_for(self._dataset, detections.rotated_boxes is not None):
                 write_class_files(self._output_dir / folder, detections, self._dataset)
-        return (
-            evaluate(self._dataset, detections, self._protocol, self._limit) if self._dataset.labelled else {}
-        )
+        return detections
 
 
 def _to_arrays(instances: Instances) -> _Prediction:

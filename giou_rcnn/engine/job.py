@@ -4,6 +4,7 @@ import logging
 import shutil
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 
 import torch
 from detectron2.config import CfgNode
@@ -19,18 +20,17 @@ from giou_rcnn.config.overrides import flatten
 from giou_rcnn.engine.choices import completed
 from giou_rcnn.engine.devices import tune_own_process
 from giou_rcnn.engine.distributed import on_main
+from giou_rcnn.engine.ending import Ending, write_ending
 from giou_rcnn.engine.log import JobLog, job_log
 from giou_rcnn.engine.loop import TrainingLoop
 from giou_rcnn.engine.request import JobRequest
 from giou_rcnn.engine.resolving import resolve
 from giou_rcnn.engine.resuming import checkpoint_to_resume
 from giou_rcnn.engine.trainer import Trainer
-from giou_rcnn.engine.validation import Results, evaluate_all, in_stock_shape
+from giou_rcnn.engine.validation import evaluate_all
 from giou_rcnn.errors import UserError
 from giou_rcnn.families import family_of
-from giou_rcnn.files import write_json
 from giou_rcnn.loading.batches import TrainingBatches
-from giou_rcnn.metrics import format_results
 from giou_rcnn.modeling.extension import refuse_missing_extension
 from giou_rcnn.outputs import locked
 from giou_rcnn.signals import on_stop_signal, stop_now
@@ -39,8 +39,8 @@ from giou_rcnn.speed.precision import compute_dtype, inference_dtype
 logger = logging.getLogger(__name__)
 
 
-def run_job(request: JobRequest) -> Results:
-    """Do the job on this process, and return the content of results.json."""
+def run_job(request: JobRequest) -> Path:
+    """Do the job on this process, and return the folder that has its results."""
     # As a container's first process, we would ignore SIGTERM without a handler.
     with on_stop_signal(stop_now), job_log(comm.is_main_process()) as log, ExitStack() as held:
         if not request.eval_only:
@@ -50,16 +50,18 @@ def run_job(request: JobRequest) -> Results:
                 held.callback(_remove_if_unused, RunFolder(request.overrides["OUTPUT_DIR"]))
         stated = request.stated_config()
         _prepare_device(stated, inference_dtype(stated) if request.eval_only else compute_dtype(stated))
+        if request.owns_process:
+            tune_own_process(stated)
         try:
-            folder, results = (_score if request.eval_only else _train)(request, stated, log, held)
+            ending = (_score if request.eval_only else _train)(request, stated, log, held)
         except torch.OutOfMemoryError as error:
             raise UserError(
                 "The GPU ran out of memory. Raise GIOU.ACCUMULATION_STEPS, which splits a batch into "
                 "micro-batches, and add --resume. If evaluation failed, lower INPUT.MIN_SIZE_TEST."
             ) from error
         if comm.is_main_process():
-            _report(folder, results)
-        return in_stock_shape(results)
+            write_ending(ending)
+        return ending.folder.path.absolute()
 
 
 def _remove_if_unused(folder: RunFolder) -> None:
@@ -72,15 +74,12 @@ def _prepare_device(cfg: CfgNode, dtype: torch.dtype) -> None:
     torch.backends.cudnn.benchmark = cfg.CUDNN_BENCHMARK
     # cuDNN's fastest gradients add in no fixed order, and a resumed run would then differ.
     torch.backends.cudnn.deterministic = not cfg.CUDNN_BENCHMARK
-    tune_own_process(cfg)
     logger.info(
         "Device: %d x %s, %s", comm.get_world_size(), cfg.MODEL.DEVICE, str(dtype).removeprefix("torch.")
     )
 
 
-def _train(
-    request: JobRequest, stated: CfgNode, log: JobLog, held: ExitStack
-) -> tuple[RunFolder, dict[str, Results]]:
+def _train(request: JobRequest, stated: CfgNode, log: JobLog, held: ExitStack) -> Ending:
     if not stated.DATASETS.TRAIN:
         raise UserError("There is nothing to train on: name labels with --train")
     refuse_missing_extension(stated, training=True)
@@ -109,12 +108,10 @@ def _train(
     _open(folder, cfg, log, held)
     if earlier_ending and trainer.steps < cfg.SOLVER.MAX_ITER:
         on_main(lambda: folder.reopen(earlier_ending))
-    return folder, TrainingLoop(trainer, data, folder).run()
+    return Ending(folder, cfg, data, TrainingLoop(trainer, data, folder).run())
 
 
-def _score(
-    request: JobRequest, stated: CfgNode, log: JobLog, held: ExitStack
-) -> tuple[RunFolder, dict[str, Results]]:
+def _score(request: JobRequest, stated: CfgNode, log: JobLog, held: ExitStack) -> Ending:
     if not stated.DATASETS.TEST:
         raise UserError("There is nothing to score on: name labels with --val")
     run = RunFolder(stated.OUTPUT_DIR)
@@ -132,7 +129,7 @@ def _score(
 
     folder = on_main(claim_folder)
     _open(folder, cfg, log, held)
-    return folder, evaluate_all(cfg, model, data.test, folder.path)
+    return Ending(folder, cfg, data, evaluate_all(cfg, model, data.test, folder.path))
 
 
 def _weights_to_score(request: JobRequest, stated: CfgNode, run: RunFolder) -> Checkpoint:
@@ -158,13 +155,3 @@ def _open(folder: RunFolder, cfg: CfgNode, log: JobLog, held: ExitStack) -> None
     if folder.config.exists():  # another machine may not have the folder
         log.write_to(folder.log)
     logger.debug("Config:\n%s", cfg.dump())
-
-
-def _report(folder: RunFolder, results: dict[str, Results]) -> None:
-    write_json(folder.results, in_stock_shape(results))
-    for name, scores in results.items():
-        table = (
-            format_results(scores) if "bbox" in scores else "It has no labels, so only detections are saved."
-        )
-        logger.info("\n%s\n%s\n", name, table)
-    logger.info("Saved in %s", folder.path)

@@ -33,6 +33,11 @@ def _falls_on(steps: int, period: int) -> bool:
     return period > 0 and steps > 0 and steps % period == 0
 
 
+def _best_threshold(results: dict[str, Results]) -> float | None:
+    diagnosis = next(iter(results.values()), {}).get("diagnosis")
+    return diagnosis["best_threshold"] if diagnosis else None
+
+
 class TrainingLoop:
     """Every process runs this; only the main one writes."""
 
@@ -50,7 +55,9 @@ class TrainingLoop:
         try:
             with closing(self._history) if self._history else nullcontext():
                 self._train()
-                return self._evaluate(self._folder.path)
+                results = self._evaluate(self._folder.path)
+                on_main(lambda: self._store_threshold(results))
+                return results
         except Stopped:
             logger.info("Stopped and saved after step %d. Add --resume to go on.", self._trainer.steps)
             raise
@@ -116,6 +123,13 @@ class TrainingLoop:
         )
         on_main(lambda: write_checkpoint(path, checkpoint))
 
+    def _store_threshold(self, results: dict[str, Results]) -> None:
+        """The final weights were saved before they were scored. A run that had ended stays as it is."""
+        if (threshold := _best_threshold(results)) is None or self._folder.results.exists():
+            return
+        if final := read_whole(self._folder.final):
+            write_checkpoint(self._folder.final, dataclasses.replace(final, min_score=threshold))
+
     def _prune(self, least: int) -> None:
         if (keep := self._cfg.GIOU.KEEP_CHECKPOINTS) >= 0:
             on_main(lambda: self._folder.prune(max(keep, least)))
@@ -142,13 +156,20 @@ class TrainingLoop:
             improved = earlier is None or score > (earlier.score or 0)
             if improved:
                 write_checkpoint(
-                    best, dataclasses.replace(self._trainer.snapshot(), optimizer=None, score=score)
+                    best,
+                    dataclasses.replace(
+                        self._trainer.snapshot(),
+                        optimizer=None,
+                        score=score,
+                        min_score=_best_threshold(results),
+                    ),
                 )
             loss = (
                 f"  validation loss {first['validation']['total_loss']:.3f}" if "validation" in first else ""
             )
             logger.info("step %d  box AP %.1f%s%s", self._trainer.steps, score, loss, "  (best)" * improved)
-        scalars = flatten_results_dict(in_stock_shape(results))
+        tables = {name: own | {"diagnosis": None} for name, own in results.items()}
+        scalars = flatten_results_dict(in_stock_shape(tables))
         row = {
             name: value
             for name, value in scalars.items()

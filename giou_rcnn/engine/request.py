@@ -30,6 +30,7 @@ class JobRequest:
     eval_only: bool = False
     epochs: float | None = None
     val_share: float | None = None
+    owns_process: bool = True  # else it runs within the user's program
 
     def leaves_config_open(self) -> bool:
         """Whether this is a new run whose config is to be chosen from its data."""

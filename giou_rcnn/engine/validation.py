@@ -12,6 +12,7 @@ from torch import nn
 from tqdm import tqdm
 
 from giou_rcnn.checkpoint.run_folder import detections_folders
+from giou_rcnn.config.overrides import flatten
 from giou_rcnn.data import Dataset
 from giou_rcnn.engine.distributed import wait_for_main
 from giou_rcnn.engine.evaluator import GIoUEvaluator
@@ -20,6 +21,8 @@ from giou_rcnn.families import family_of
 from giou_rcnn.loading.batches import EvaluationBatches
 from giou_rcnn.loading.loader import load
 from giou_rcnn.loading.mapper import Sample
+from giou_rcnn.metrics import match, summarize
+from giou_rcnn.metrics.diagnosis import diagnose
 from giou_rcnn.speed.folded_weights import folded_weights
 from giou_rcnn.speed.precision import in_inference_precision, inference_dtype
 from giou_rcnn.speed.temporary import with_attributes
@@ -43,7 +46,7 @@ def _summed_losses(model: nn.Module, samples: list[Sample]) -> dict[str, float]:
 def evaluate(
     cfg: CfgNode, model: nn.Module, dataset: Dataset, output: Path | None, *, with_loss: bool
 ) -> Results:
-    """AP, and under "validation" the losses, on the main process. Every process must call this."""
+    """AP, its "diagnosis" and the "validation" losses, on the main process. Every process must call this."""
     with_loss = with_loss and dataset.labelled and (dataset.masks is not None or not cfg.MODEL.MASK_ON)
     batches = EvaluationBatches(cfg, dataset, with_targets=with_loss)
     mine = range(comm.get_rank(), len(batches), comm.get_world_size())
@@ -64,7 +67,11 @@ def evaluate(
             )
             evaluator.process(samples, [{"instances": own} for own in decoded])
     losses = [batch for share in comm.gather(losses) for batch in share]
-    results = dict(evaluator.evaluate() or {})
+    results: Results = {}
+    if (detections := evaluator.collect()) is not None and dataset.labelled:
+        records = match(dataset, detections)
+        least_score = flatten(cfg)[family_of(cfg).min_score]
+        results = summarize(records) | {"diagnosis": diagnose(dataset, detections, records, least_score)}
     wait_for_main()
     if losses:
         images = len(dataset.image_ids)

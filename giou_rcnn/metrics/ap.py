@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from giou_rcnn.errors import UserError
 from giou_rcnn.jit import compiled
 from giou_rcnn.metrics.matching import MatchRecord
-from giou_rcnn.metrics.protocols import ALL_THRESHOLDS, SIZES, THRESHOLD_PERCENTS
+from giou_rcnn.metrics.protocols import ALL_THRESHOLDS, SIZES, THRESHOLD_PERCENTS, Protocol
 
 _WORTH_THREADS = 20_000  # detections; with fewer, the threads mostly wait for the interpreter's lock
 _BITS_SET = np.array([bits.bit_count() for bits in range(ALL_THRESHOLDS + 1)])
@@ -70,6 +70,13 @@ def average_recall(record: MatchRecord, size: str = "all", best: int | None = No
     objects = np.bincount(record.object_classes, record.object_counts[row], len(record.class_names))
     with np.errstate(invalid="ignore"):
         return 100 * found / (objects * len(THRESHOLD_PERCENTS))
+
+
+def ap_of_ranking(is_right: NDArray[np.bool_], objects: int, protocol: Protocol) -> float:
+    """Of one class's detections, in order of falling score."""
+    places = np.flatnonzero(is_right) + 1
+    recall_points = np.array(protocol.recall_points, np.float64)
+    return 100 * _integrate(np.arange(1, len(places) + 1), places, objects, recall_points)
 
 
 def mean_over_classes(values: NDArray[np.float64], axis: int = -2) -> NDArray[np.float64]:

@@ -41,6 +41,8 @@ class MatchRecord:
     candidates: NDArray[np.int64]  # (candidates,): positions in the ranking, ascending
     hits: NDArray[np.uint16]  # (sizes, candidates): a true positive
     excused: NDArray[np.uint16]  # (sizes, candidates): matched to an object that does not count
+    partners: NDArray[np.int64]  # (candidates,): the object that it finds at the lowest threshold, or -1
+    partner_overlaps: NDArray[np.float64]  # (candidates,): with that object
 
     object_images: NDArray[np.int64]  # (objects,)
     object_classes: NDArray[np.int64]  # (objects,)
@@ -80,7 +82,7 @@ def match(
         in_size = within_sizes(areas).take(ranking.rows, axis=1)
         firsts = np.flatnonzero(np.diff(pairs.detections, prepend=-1))
         for table, overlaps in pairs.overlaps.items():
-            hits, excused = _assign(
+            hits, excused, claimed = _assign(
                 rules, np.r_[firsts, len(overlaps)], pairs, overlaps, object_counts, reusable
             )
             records[table] = MatchRecord(
@@ -93,6 +95,8 @@ def match(
                 candidates=pairs.detections[firsts],
                 hits=hits,
                 excused=excused,
+                partners=np.where(claimed < 0, -1, pairs.objects[claimed]),
+                partner_overlaps=overlaps[claimed],
                 object_images=truth.image_index,
                 object_classes=truth.class_index,
                 object_counts=object_counts,
@@ -125,8 +129,8 @@ def _assign(
     overlaps: NDArray,
     object_counts: NDArray,
     reusable: NDArray,
-) -> NDArray[np.uint16]:
-    """`hits` and `excused`. Candidate i has the pairs starts[i]:starts[i + 1]."""
+) -> tuple[NDArray[np.uint16], NDArray[np.uint16], NDArray[np.int64]]:
+    """`hits`, `excused`, and the pair with each partner. Candidate i has pairs starts[i]:starts[i + 1]."""
     passed = ((1 << np.searchsorted(rules.thresholds, overlaps, side="right")) - 1).astype(np.uint16)
     preference = np.empty(len(overlaps), np.int64)
     _order_by_overlap(starts, overlaps, not rules.voc_matching, preference)
@@ -134,11 +138,10 @@ def _assign(
     ends = starts[:-1] + 1 if rules.voc_matching else starts[1:]
     objects, passed = pairs.objects[preference], passed[preference]
     outcomes = np.zeros((2, len(object_counts), len(ends)), np.uint16)
-    for counts, hits, excused in zip(object_counts, *outcomes, strict=True):
-        _claim(
-            starts, ends, objects, passed, counts, reusable, np.zeros(len(counts), np.uint16), hits, excused
-        )
-    return outcomes
+    claimed = np.full((len(object_counts), len(ends)), -1)
+    for counts, *own in zip(object_counts, *outcomes, claimed, strict=True):
+        _claim(starts, ends, objects, passed, counts, reusable, np.zeros(len(counts), np.uint16), *own)
+    return outcomes[0], outcomes[1], np.where(claimed[0] < 0, -1, preference[claimed[0]])
 
 
 @compiled
@@ -167,6 +170,7 @@ def _claim(
     taken: NDArray,
     hits: NDArray,
     excused: NDArray,
+    claimed: NDArray,
 ) -> None:
     """Greedy matching at all thresholds at once, one bit each. Objects that count are tried first."""
     for candidate in range(len(ends)):
@@ -178,6 +182,8 @@ def _claim(
                 taken[target] |= won
                 unmatched &= ~won
                 hits[candidate] |= won
+                if won & 1:
+                    claimed[candidate] = pair
         for pair in range(starts[candidate], ends[candidate]):
             target = objects[pair]
             if not counts[target]:

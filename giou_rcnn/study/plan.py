@@ -18,7 +18,6 @@ from giou_rcnn.study.arms import ARM_KEYS, Arm
 
 FORMAT_VERSION = 1
 STUDY_FILE = "study.json"
-REPORT_FILE = "report.html"
 
 _MICRO_BATCHES = "GIOU.ACCUMULATION_STEPS"
 

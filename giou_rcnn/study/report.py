@@ -1,4 +1,4 @@
-"""report.html: one file that needs no network, and names no folder of the machine that made it."""
+"""A study's report.html."""
 
 import math
 import shlex
@@ -7,38 +7,28 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from giou_rcnn.data.messages import first_few
 from giou_rcnn.engine.history import read_metrics
 from giou_rcnn.files import atomic_write
+from giou_rcnn.report.page import COLOURS, REPORT_FILE, render, without_folder
 from giou_rcnn.study import charts
 from giou_rcnn.study.examples import choose_examples
 from giou_rcnn.study.findings import Findings
-from giou_rcnn.study.plan import REPORT_FILE, Plan
+from giou_rcnn.study.plan import Plan
 from giou_rcnn.study.planning import Study
 from giou_rcnn.study.runs import Run
 from giou_rcnn.study.scores import RESAMPLES, Scores
 from giou_rcnn.study.table import cell_of, columns_of, interval_note
 
-# Okabe and Ito's colours, which colour-blind readers can tell apart.
-_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#7a5195", "#8c8c00")
-
 
 def write_report(study: Study, findings: Findings) -> Path:
     plan = study.plan
-    colours = dict(zip((arm.name for arm in plan.arms), cycle(_COLOURS)))
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.globals.update(cell_of=cell_of, columns_of=columns_of, interval_note=interval_note)
-    environment.filters["without_folder"] = _without_folder
-    environment.filters["with_data_folder"] = _with_data_folder
-    page = environment.get_template("report.html").render(
+    colours = dict(zip((arm.name for arm in plan.arms), cycle(COLOURS)))
+    page = render(
+        Path(__file__).with_name("templates") / "study.html",
+        cell_of=cell_of,
+        columns_of=columns_of,
+        interval_note=interval_note,
         plan=plan,
         model=plan.family.title(plan.settings),
         findings=findings,
@@ -50,7 +40,7 @@ def write_report(study: Study, findings: Findings) -> Path:
     )
     path = study.output / REPORT_FILE
     with atomic_write(path) as stream:
-        stream.write(page.encode(errors="replace"))  # a file's name need not be Unicode
+        stream.write(page)
     return path
 
 
@@ -99,18 +89,6 @@ def _breakdown(scores: Scores, kind: str) -> dict[str, Any] | None:
     return {"kind": kind, "rows": rows, "reach": reach} if rows else None
 
 
-def _without_folder(value: str) -> str:
-    return Path(value).name if Path(value).is_absolute() else value
-
-
-def _with_data_folder(labels: str) -> str:
-    """`train.json` alone tells a colleague little, and a whole path tells them too much."""
-    path = Path(labels)
-    generic = ("annotations", "imagesets", "main", "train", "")
-    folder = next((parent.name for parent in path.parents if parent.name.lower() not in generic), None)
-    return f"{folder} ({path.name})" if folder else path.name
-
-
 def _command(plan: Plan) -> str:
     data = [("--train", plan.train[0])] if len(plan.train) == 1 else []
     data += [(f"--{role}", labels) for role, labels in plan.scored_on.items()]
@@ -119,7 +97,7 @@ def _command(plan: Plan) -> str:
         [word for pair in data for word in pair],
         ["--losses", *(arm.name for arm in plan.arms), "--seeds", str(plan.seeds), "--output", "study"],
         *([["--num-gpus", str(plan.gpus_per_run)]] if plan.gpus_per_run > 1 else []),
-        *([["DATASETS.TRAIN", str(tuple(map(_without_folder, plan.train)))]] if len(plan.train) > 1 else []),
+        *([["DATASETS.TRAIN", str(tuple(map(without_folder, plan.train)))]] if len(plan.train) > 1 else []),
         *map(list, plan.overrides.items()),
     ]
-    return " \\\n    ".join(shlex.join(map(_without_folder, line)) for line in lines)
+    return " \\\n    ".join(shlex.join(map(without_folder, line)) for line in lines)

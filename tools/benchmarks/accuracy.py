@@ -102,8 +102,6 @@ def main(argv: Sequence[str]) -> None:
             seconds, ap = contest.train("Ours", {}, steps)
             if ap >= goal:
                 sooner, fewer = stock_seconds / seconds, stock_steps / steps
-                print(
-                    f"{sooner:.1f}x sooner: {fewer:.1f}x by the recipe, {sooner / fewer:.1f}x by the step"
-                )
+                print(f"{sooner:.1f}x sooner: {fewer:.1f}x by the recipe, {sooner / fewer:.1f}x by the step")
                 return
         print("We do not reach stock's AP in its time.")
