@@ -2,6 +2,8 @@
 _BASE_: ../Base-RCNN-FPN.yaml
 MODEL:
   WEIGHTS: hf://facebook/detr-resnet-50  # trained on COCO; brings its own input format, mean, std and stride
+  ROI_HEADS:
+    JITTERED_PROPOSALS: 32
   ROI_BOX_HEAD:
     BBOX_REG_LOSS_TYPE: giou
     CLS_AGNOSTIC_BBOX_REG: true  # one regressor learns from the objects of every class
@@ -15,6 +17,7 @@ DATALOADER:
   FILTER_EMPTY_ANNOTATIONS: false  # they show the model what is not an object
 GIOU:
   OPTIMIZER: adamw
+  ADAM_BETA2: 0.95  # so that the first steps' large gradients are soon forgotten
   BACKBONE_LR_FACTOR: 0.15
 SOLVER:
   IMS_PER_BATCH: 4

@@ -43,8 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     register()
-    from giou_rcnn.study.findings import collect_findings
     from giou_rcnn.report.page import REPORT_FILE
+    from giou_rcnn.study.findings import collect_findings
     from giou_rcnn.study.plan import read_plan, write_study
     from giou_rcnn.study.planning import Request, prepare_study, reopen_study
     from giou_rcnn.study.report import write_report

@@ -40,6 +40,7 @@ _LEAST = {
     "GIOU.KEEP_CHECKPOINTS": -1,
     "GIOU.BACKBONE_LR_FACTOR": 0,
     "INPUT.RCNN.WINDOW": 0,
+    "MODEL.ROI_HEADS.JITTERED_PROPOSALS": 0,
     "DATALOADER.NUM_WORKERS": 0,
     "TEST.EVAL_PERIOD": 0,
     "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE": 1,
@@ -91,6 +92,8 @@ def check_settings(cfg: CfgNode, named: Collection[str]) -> None:
     for key, least in _LEAST.items():
         if not least <= settings[key] < math.inf:
             raise UserError(f"{key} must be {least} or more, not {settings[key]}")
+    if not 0 <= cfg.GIOU.ADAM_BETA2 < 1:
+        raise UserError(f"GIOU.ADAM_BETA2 must be from 0 to under 1, not {cfg.GIOU.ADAM_BETA2}")
     _check_pixel_range(cfg.GIOU.PIXEL_RANGE)
     _refuse_unread(cfg, named)
     if refusal := family_of(cfg).refusal(cfg):

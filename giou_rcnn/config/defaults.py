@@ -23,6 +23,8 @@ def add_giou_config(cfg: CfgNode) -> None:
     cfg.GIOU.STEPS_FOLLOW_LENGTH = False  # filled in: whether SOLVER.STEPS came from a shipped config
     cfg.GIOU.OPTIMIZER = "sgd"  # or adamw
     cfg.GIOU.BACKBONE_LR_FACTOR = 1.0  # AdamW's rate for the pretrained layers, as a share of SOLVER.BASE_LR
+    cfg.GIOU.ADAM_BETA2 = 0.999
+    cfg.GIOU.IMAGE_SIZE = []  # the training images' usual height and width; filled in from the data
     for family in FAMILIES.values():
         family.add_defaults(cfg)
 

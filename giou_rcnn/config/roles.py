@@ -13,6 +13,7 @@ class Role:
 PLACE = Role(True, True, True)  # where things are; the labels themselves are compared
 ROUTINE = Role(True, True, True)  # how the run is carried out, with no bearing on what it learns
 METHOD = Role(True, False, True)  # how the remaining steps are taken
+FACT = Role(True, True, False)  # noted from the training data, with no bearing on what is learnt
 RECIPE = Role(False, False, True)
 MODEL = Role(False, False, False)
 
@@ -24,11 +25,13 @@ _ROLES = {
     "DATASETS.": PLACE,
     "GIOU.ACCELERATE": METHOD,
     "GIOU.ACCUMULATION_STEPS": METHOD,
+    "GIOU.ADAM_BETA2": METHOD,
     "GIOU.ALLOW_LEAKS": PLACE,
     "GIOU.BACKBONE_LR_FACTOR": METHOD,
     "GIOU.CLASSES": MODEL,
     "GIOU.COMPILE": METHOD,
     "GIOU.CUDA_GRAPHS": ROUTINE,
+    "GIOU.IMAGE_SIZE": FACT,
     "GIOU.IMAGES": PLACE,
     "GIOU.KEEP_CHECKPOINTS": ROUTINE,
     "GIOU.PIXEL_RANGE": MODEL,

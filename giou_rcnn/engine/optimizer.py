@@ -38,7 +38,8 @@ def _build_adamw(cfg: CfgNode, model: nn.Module) -> Optimizer:
     # The highest rate first, since that is the one that is logged.
     ordered = sorted(groups, reverse=True)
     optimizer = torch.optim.AdamW(
-        [{"params": groups[key], "lr": key[0], "weight_decay": key[1], "fused": True} for key in ordered]
+        [{"params": groups[key], "lr": key[0], "weight_decay": key[1], "fused": True} for key in ordered],
+        betas=(0.9, cfg.GIOU.ADAM_BETA2),
     )
     optimizer.register_step_pre_hook(partial(_prepare_gradients, cfg.SOLVER.CLIP_GRADIENTS))
     return optimizer

@@ -99,8 +99,10 @@ def _keep_former_defaults(cfg: CfgNode, resumed: CfgNode, request: JobRequest) -
     """A run goes on as it began, though a later release would choose otherwise."""
     kept = {"INPUT.MASK_FORMAT", "DATALOADER.FILTER_EMPTY_ANNOTATIONS", "SOLVER.WARMUP_ITERS"}
     files = list(files_behind(request.config_file)) if request.config_file else []
-    if resumed.GIOU.OPTIMIZER == "sgd" and any(is_recipe(path) for path, _ in files):
-        kept |= {key for key in flatten(cfg) if key.startswith(_CHANGED_WITH_ADAMW)}
+    if any(is_recipe(path) for path, _ in files):
+        kept |= {"GIOU.ADAM_BETA2", "MODEL.ROI_HEADS.JITTERED_PROPOSALS"}
+        if resumed.GIOU.OPTIMIZER == "sgd":
+            kept |= {key for key in flatten(cfg) if key.startswith(_CHANGED_WITH_ADAMW)}
     if cfg.SOLVER.MAX_ITER == resumed.SOLVER.MAX_ITER:
         kept.add(STEPS)
     chosen = {key for path, own in files if not is_shipped(path) for key in own} | set(request.overrides)
@@ -156,6 +158,10 @@ def _fit_to_data(cfg: CfgNode, data: JobData, named: Collection[str]) -> None:
     cfg.GIOU.CLASS_NAMES = names
     apply_settings(cfg, {family_of(cfg).num_classes: len(names)})
     logger.info("Classes (%d): %s", len(names), ", ".join(names[:10]) + (", ..." if len(names) > 10 else ""))
+
+    if data.train:
+        sizes = np.concatenate([dataset.image_sizes for dataset in data.train])
+        cfg.GIOU.IMAGE_SIZE = sizes[np.argsort(sizes.prod(axis=1), kind="stable")[len(sizes) // 2]].tolist()
 
     datasets = [*data.train, *data.test.values()]
     limit = max(detection_limit(dataset) for dataset in datasets)

@@ -39,6 +39,7 @@ class RCNNFamily(Family):
 
     def add_defaults(self, cfg: CfgNode) -> None:
         cfg.MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_WEIGHT = None  # the loss's own
+        cfg.MODEL.ROI_HEADS.JITTERED_PROPOSALS = 0  # for each training image; only the GIoU heads add them
         cfg.INPUT.RCNN = CfgNode({"WINDOW": 0})  # the side of a square that limits the training images' area
 
     def augmentations(self, cfg: CfgNode) -> list[list[T.Augmentation]]:

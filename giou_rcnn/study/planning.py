@@ -40,6 +40,8 @@ _BEFORE_THEY_WERE_KEYS = {
     "GIOU.PIXEL_RANGE": list(UNMEASURED),
     "GIOU.OPTIMIZER": "sgd",
     "GIOU.BACKBONE_LR_FACTOR": 1.0,
+    "GIOU.ADAM_BETA2": 0.999,
+    "MODEL.ROI_HEADS.JITTERED_PROPOSALS": 0,
 }
 _SET_BY = {"SEED": "--seeds", "OUTPUT_DIR": "--output"} | dict.fromkeys(ARM_KEYS, "--losses")
 

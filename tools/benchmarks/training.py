@@ -67,7 +67,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 def _config(args: argparse.Namespace, case: str, batch: int = 2, precision: str = "fp32") -> CfgNode:
     overrides = ["MODEL.WEIGHTS", args.weights, "MODEL.DEVICE", args.device, "GIOU.PRECISION", precision]
     overrides += ["DATASETS.TRAIN", [str(args.data.absolute())], "DATASETS.TEST", [], "SEED", 0, *args.set]
-    overrides += ["GIOU.OPTIMIZER", "sgd"]  # stock has no other
+    overrides += ["GIOU.OPTIMIZER", "sgd", "MODEL.ROI_HEADS.JITTERED_PROPOSALS", 0]  # as stock must
     cfg = load_config(CASES[case], [*overrides, "SOLVER.IMS_PER_BATCH", batch, "SOLVER.BASE_LR", batch / 800])
     if args.device == "cpu":  # workers would load during the other side's turn, off the clock
         cfg.DATALOADER.NUM_WORKERS = 0

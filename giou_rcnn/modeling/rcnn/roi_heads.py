@@ -8,11 +8,13 @@ from detectron2.layers import ShapeSpec
 from detectron2.modeling import ROI_HEADS_REGISTRY
 from detectron2.modeling.roi_heads import FastRCNNOutputLayers, Res5ROIHeads, StandardROIHeads
 from detectron2.modeling.roi_heads.cascade_rcnn import CascadeROIHeads
+from detectron2.structures import Instances
 
 from giou_rcnn.errors import UserError
 from giou_rcnn.modeling import pretrained
 from giou_rcnn.modeling.extension import refuse_missing_extension
 from giou_rcnn.modeling.rcnn.box_predictor import UPRIGHT_ONLY, GIoUOutputLayers
+from giou_rcnn.modeling.rcnn.jitter import with_jittered_objects
 
 
 def _refuse_unfit(cfg: CfgNode) -> None:
@@ -38,6 +40,21 @@ def _replace_predictor(cfg: CfgNode, stock: FastRCNNOutputLayers) -> GIoUOutputL
 
 
 class _WithGIoUPredictor:
+    training: bool
+    jittered_proposals = 0
+
+    def __init__(self, *arguments: Any, **named: Any) -> None:
+        super().__init__(*arguments, **named)
+        if isinstance(cfg := next(iter(arguments), named.get("cfg")), CfgNode):
+            self.jittered_proposals = cfg.MODEL.ROI_HEADS.get(
+                "JITTERED_PROPOSALS", 0
+            )  # stock's config has none
+
+    def forward(self, images: Any, features: Any, proposals: list[Instances], targets: Any = None) -> Any:
+        if self.training:
+            proposals = with_jittered_objects(proposals, targets, self.jittered_proposals)
+        return super().forward(images, features, proposals, targets)  # type: ignore[misc]
+
     @classmethod
     def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
         _refuse_unfit(cfg)

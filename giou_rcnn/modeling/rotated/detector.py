@@ -9,6 +9,7 @@ from detectron2.modeling import META_ARCH_REGISTRY, ROI_HEADS_REGISTRY, Generali
 from detectron2.structures import Boxes, ImageList, Instances, RotatedBoxes
 from torch import Tensor
 
+from giou_rcnn.modeling.rcnn.jitter import with_jittered_objects
 from giou_rcnn.modeling.rcnn.roi_heads import GIoUROIHeads
 from giou_rcnn.modeling.rotated.box_predictor import RotatedOutputLayers
 from giou_rcnn.modeling.rotated.boxes import rescaled, upright_around
@@ -33,8 +34,9 @@ class GIoURotatedROIHeads(GIoUROIHeads):
         proposals: list[Instances],
         targets: list[Instances] | None = None,
     ) -> tuple[list[Instances], dict[str, Tensor]]:
-        if not self.training:
+        if targets is None or not self.training:
             return super().forward(images, features, proposals)
+        proposals = with_jittered_objects(proposals, targets, self.jittered_proposals)
         sampled = self.label_and_sample_proposals(proposals, targets)
         for own in sampled:
             unused = own.proposal_boxes.tensor.new_ones(len(own), 5)  # for an image without objects
