@@ -5,7 +5,7 @@ import argparse
 import importlib
 import sys
 
-SUITES = ("training", "accuracy", "rotated", "evaluation", "reading", "yolo_labels", "yolo")
+SUITES = ("training", "accuracy", "rotated", "prediction", "evaluation", "reading", "yolo_labels", "yolo")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -2,6 +2,8 @@
 _BASE_: ../Base-RCNN-FPN.yaml
 MODEL:
   WEIGHTS: hf://facebook/detr-resnet-50  # trained on COCO; brings its own input format, mean, std and stride
+  FPN:
+    NORM: GN
   ROI_HEADS:
     JITTERED_PROPOSALS: 32
   ROI_BOX_HEAD:

@@ -123,3 +123,9 @@ def make_model(cfg: CfgNode, checkpoint: Checkpoint | None, *, fine_tune: bool =
             f"{'' if isinstance(model.backbone, DarkNet53) else for_resnet}MODEL.BACKBONE.FREEZE_AT 0."
         )
     return accelerate(model) if cfg.GIOU.ACCELERATE else model
+
+
+def follow_pyramid(cfg: CfgNode, checkpoint: Checkpoint) -> None:
+    """A pyramid that was trained without a norm gets none, whatever the config says: its heads would fail."""
+    if any(re.search(r"fpn_lateral\d\.bias|fpn_inner_\w+_b$", name) for name in checkpoint.weights):
+        cfg.MODEL.FPN.NORM = ""

@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> None:
     from giou_rcnn.export.exporter import Exporter, check_output
 
     check_output(args.output, args.format)
-    exporter = Exporter(args.run, args.overrides)
+    exporter = Exporter(args.run, args.overrides, args.config_file)
     print(f"Model: {exporter.live}", flush=True)
     agreement = exporter.write(args.output, check_images=args.check_images)
     print(f"Checked against the live model: {agreement}")

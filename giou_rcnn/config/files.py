@@ -36,11 +36,15 @@ def names_device(settings: Mapping[str, Any]) -> bool:
     return "MODEL.DEVICE" in settings and "GIOU.CLASS_NAMES" not in settings
 
 
+def best_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
 def _from_settings(settings: Mapping[str, Any]) -> CfgNode:
     cfg = default_config()
     apply_settings(cfg, settings)
     if not names_device(settings):
-        cfg.MODEL.DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+        cfg.MODEL.DEVICE = best_device()
     return cfg
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pillow_heif
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, JpegImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageSequence, JpegImagePlugin, UnidentifiedImageError
 
 from giou_rcnn.data import limits
 from giou_rcnn.data.dataset import Dataset
@@ -58,6 +58,15 @@ def read_image(source: ImageSource, pixel_range: PixelRange | None = None) -> ND
         )
     with _opened(source) as image:
         return _to_rgb(as_upright(_values(image), _orientation(image)), pixel_range)
+
+
+def read_pages(path: str | os.PathLike[str]) -> Iterator[NDArray[Any]]:
+    """The upright values of each page of a TIFF, GIF or the like, for `read_image` to take."""
+    with _opened(path) as image:
+        for page in ImageSequence.Iterator(image):
+            if page.width * page.height > limits.MAX_PIXELS:
+                raise Image.DecompressionBombError
+            yield as_upright(_values(page), _orientation(page))
 
 
 def read_dataset_image(dataset: Dataset, index: int) -> NDArray[np.uint8]:
@@ -164,8 +173,11 @@ def _values(image: Any) -> NDArray[Any]:
         import cv2
 
         image.fp.seek(0)
-        if (values := cv2.imdecode(np.frombuffer(image.fp.read(), np.uint8), cv2.IMREAD_UNCHANGED)) is None:
+        content, page = np.frombuffer(image.fp.read(), np.uint8), image.tell()
+        is_whole, pages = cv2.imdecodemulti(content, cv2.IMREAD_UNCHANGED, range=(page, page + 1))
+        if not is_whole:
             raise ValueError("it is truncated or damaged")
+        values = pages[0]
         return values[..., 2::-1] if values.ndim == 3 else values
     if image.mode in _DEEP_MODES:  # Pillow's own conversion clips these at 255
         return np.asarray(image)

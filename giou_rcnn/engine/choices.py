@@ -34,7 +34,7 @@ _ARCHITECTURE = "MODEL.META_ARCHITECTURE"
 _SMALL_OBJECT = 16  # pixels a side that nine objects in ten should reach in the network's input
 _LARGEST_SIDE = {"cpu": 800, "cuda": 1600}
 # A run sees this many images times the cube root of their number, and at least each one this often.
-_EFFORT = {"cpu": (225, 1), "cuda": (2800, 3)}
+_EFFORT = {"cpu": (200, 1), "cuda": (2800, 3)}
 _SIZE_KEYS = ("INPUT.MIN_SIZE_TRAIN", "INPUT.MAX_SIZE_TRAIN", "INPUT.MIN_SIZE_TEST", "INPUT.MAX_SIZE_TEST")
 
 

@@ -13,7 +13,7 @@ from giou_rcnn.data.class_files import folder_for, write_class_files
 from giou_rcnn.data.columns import check_columns
 from giou_rcnn.data.dataset import Dataset
 from giou_rcnn.data.detections import write_coco_results
-from giou_rcnn.data.masks import Patch, encode_mask
+from giou_rcnn.data.masks import encode_mask
 from giou_rcnn.data.rotation import extents_of
 from giou_rcnn.errors import UserError
 from giou_rcnn.loading.catalog import load_dataset
@@ -97,7 +97,7 @@ class GIoUEvaluator(DatasetEvaluator):
 def _to_arrays(instances: Instances) -> _Prediction:
     masks = None
     if isinstance(small := instances.get_fields().get("pred_masks"), BoxMasks):
-        masks = [Patch(*patch).encoded(*small.size) for patch in small]
+        masks = [patch.encoded(*small.size) for patch in small]
     elif instances.has("pred_masks"):
         masks = [encode_mask(mask) for mask in instances.pred_masks.numpy()]
     rotated = instances.get_fields().get("pred_rotated_boxes")

@@ -10,6 +10,7 @@ from detectron2.config import CfgNode
 from detectron2.engine import DefaultTrainer
 
 from giou_rcnn.checkpoint.file import Checkpoint
+from giou_rcnn.checkpoint.weights import follow_pyramid
 from giou_rcnn.config.overrides import LENGTH, STEPS, apply_settings, as_lists, flatten, steps_for
 from giou_rcnn.config.roles import role_of
 from giou_rcnn.config.shipped import is_recipe, is_shipped
@@ -72,6 +73,8 @@ def resolve(
         if trained:
             _take_input_settings(cfg, trained, named)
 
+    if weights and "MODEL.FPN.NORM" not in named:
+        follow_pyramid(cfg, weights)
     if trained and (resumed or request.eval_only) and cfg.GIOU.CLASSES != trained.GIOU.CLASSES:
         raise UserError(
             f"The model was trained with --classes {trained.GIOU.CLASSES!r}, which cannot change now. "

@@ -12,7 +12,8 @@ from giou_rcnn.data.rotation import corners_of
 from giou_rcnn.errors import UserError
 from giou_rcnn.export.graph import keeping_scores_above
 from giou_rcnn.export.onnx_file import Runner
-from giou_rcnn.predict.predictor import Prediction, Predictor
+from giou_rcnn.predict.prediction import Prediction
+from giou_rcnn.predict.predictor import Predictor
 
 BOX_TOLERANCE = 1e-4  # of the image's longer side
 SCORE_TOLERANCE = 1e-3  # of the score itself, since a generated image's scores can all be tiny

@@ -55,8 +55,8 @@ def check_output(output: str | Path, format_name: str | None) -> None:
 class Exporter:
     """`Exporter("output").write("model.onnx")`."""
 
-    def __init__(self, run: str | Path, overrides: Sequence[Any] = ()) -> None:
-        self.live = Predictor(run, overrides=[*overrides, *_PLAIN_MODEL])
+    def __init__(self, run: str | Path, overrides: Sequence[Any] = (), config_file: str = "") -> None:
+        self.live = Predictor(run, overrides=[*overrides, *_PLAIN_MODEL], config_file=config_file)
         self.live.model.requires_grad_(False)
         for kind, name in _UNTRACEABLE.items():
             if any(isinstance(module, kind) for module in self.live.model.modules()):
@@ -79,6 +79,7 @@ class Exporter:
         metadata = {
             "class_names": json.dumps(self.live.class_names),
             "pixel_range": json.dumps(self.live.pixel_range),
+            "min_score": json.dumps(self.live.min_score),
         }
 
         # The tracer warns of every branch in Detectron2. The check shows whether any of them matters.

@@ -1,120 +1,146 @@
-"""Run a predictor over image files: draw each, and write all detections as one COCO file."""
+"""Run a predictor over files, and fill an output folder with its detections and drawings."""
 
-import io
 import os
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryFile
+from typing import NamedTuple
 
-import msgspec
+from PIL import Image
 from tqdm import tqdm
 
 from giou_rcnn.checkpoint.run_folder import RunFolder
-from giou_rcnn.data.images import Header, probe_image
-from giou_rcnn.data.masks import mask_area
 from giou_rcnn.data.pixel_range import joined
 from giou_rcnn.errors import UserError
+from giou_rcnn.families import family_of
 from giou_rcnn.files import as_text, atomic_write
-from giou_rcnn.metrics.arrays import corners_to_boxes
 from giou_rcnn.outputs import UNFINISHED, Record, locked
-from giou_rcnn.predict.predictor import Prediction, Predictor
-from giou_rcnn.predict.sources import DETECTIONS, DRAWINGS, ImageFile, Sources
+from giou_rcnn.predict.detection_files import CocoWriter, CsvWriter, Entry, annotations_of
+from giou_rcnn.predict.frames import Frame, Input, predict_frames, probe
+from giou_rcnn.predict.prediction import Prediction, as_jpeg
+from giou_rcnn.predict.predictor import Predictor
+from giou_rcnn.predict.sources import DETECTIONS, DRAWINGS, FRAMES, TABLE, Sources
+from giou_rcnn.predict.video import VideoWriter, is_video
 from giou_rcnn.threads import map_ahead
 
-Entry = dict[str, Any]
+
+class Wanted(NamedTuple):
+    """Besides detections.json."""
+
+    drawings: bool = True
+    table: bool = False
+    frames: bool = False  # as image files, which labels need
 
 
 @dataclass
 class Outcome:
     """Its lists are those of the same names in detections.json."""
 
+    images: int = 0
     detections: int = 0
-    images: list[Entry] = field(default_factory=list)
     unreadable: list[Entry] = field(default_factory=list)
     skipped: list[Entry] = field(default_factory=list)
+    too_large: Entry | None = None  # the first image that may need tiles
+
+
+class _Described(NamedTuple):
+    frame: Frame
+    image: Entry
+    annotations: list[Entry]
+    video_picture: Image.Image | None = None
 
 
 def predict_files(
-    predictor: Predictor, sources: Sources, output: Path, *, batch_size: int, draw: bool
+    predictor: Predictor, sources: Sources, output: Path, batch_size: int, wanted: Wanted
 ) -> Outcome:
-    files = sources.images
-    headers = dict(zip(files, map_ahead(_header_of, files, 8), strict=True))
-    predictor.suit_range_to(joined(header.value_span for header in headers.values() if header))
-    record = Record(output, "predict")
-
-    def describe(item: tuple[ImageFile, Prediction | UserError]) -> tuple[Entry, list[Entry]]:
-        file, prediction = item
-        image: Entry = {"file_name": as_text(file.path)}
-        if isinstance(prediction, UserError):
-            return image | {"error": as_text(prediction)}, []
-        image["height"], image["width"] = prediction.image.shape[:2]
-        if (header := headers[file]) and header.orientation != 1:
-            image["orientation"] = header.orientation
-        if draw:
-            # Without subsampling, thin lines keep their colour.
-            prediction.draw().save(picture := io.BytesIO(), "JPEG", quality=92, subsampling=0)
-            record.write(str(file.drawing), picture.getvalue())
-            image["drawing"] = as_text(file.drawing)
-        return image, _annotations(prediction)
-
-    predictions = predictor.many((file.path for file in files), batch_size)
-    described = map_ahead(describe, zip(files, predictions, strict=True), batch_size)
+    inputs, record = list(map_ahead(probe, sources.files, 8)), Record(output, "predict")
+    predictor.suit_range_to(joined(each.header.value_span for each in inputs))
+    predictions = predict_frames(predictor, inputs, batch_size)
+    described = map_ahead(lambda item: _describe(*item, record, wanted), predictions, batch_size)
     outcome = Outcome(
         skipped=[{"file_name": as_text(path), "reason": "not an image"} for path in sources.others]
     )
-    for file, header in headers.items():
-        if header and header.pages > 1:
-            outcome.skipped.append(
-                {"file_name": as_text(file.path), "reason": f"pages 2 to {header.pages} are not read"}
-            )
-    with _claimed(record, files, draw), atomic_write(output / DETECTIONS) as stream:
-        # Annotations go to the file as they come, since a large folder's masks would fill the memory.
-        stream.write(b'{"annotations": [')
-        for image, annotations in tqdm(described, total=len(files), unit="image", disable=None):
+    with _claimed(record, inputs, wanted), ExitStack() as files:
+        coco = CocoWriter(
+            files.enter_context(atomic_write(output / DETECTIONS)),
+            files.enter_context(TemporaryFile(dir=output)),
+        )
+        writers: list[CocoWriter | CsvWriter] = [coco]
+        if wanted.table:
+            is_rotated = family_of(predictor.cfg).is_rotated
+            writers.append(CsvWriter(files.enter_context(atomic_write(output / TABLE)), is_rotated))
+        total = sum(each.header.pages for each in inputs)
+        filmed = files.enter_context(closing(_with_videos_written(described, record)))
+        for _, image, annotations, _ in tqdm(filmed, total=total, unit="image", disable=None):
             if "error" in image:
                 tqdm.write(f"warning: {image['error']}", file=sys.stderr)
                 outcome.unreadable.append(image)
                 continue
-            outcome.images.append({"id": len(outcome.images) + 1} | image)
-            for annotation in annotations:
-                stream.write(b",\n" if outcome.detections else b"\n")
-                outcome.detections += 1
-                ids = {"id": outcome.detections, "image_id": len(outcome.images)}
-                stream.write(msgspec.json.encode(ids | annotation))
-        stream.write(b"\n]")
-        for key, value in _other_sections(predictor, outcome).items():
-            stream.write(b',\n"%s": %s' % (key.encode(), msgspec.json.encode(value)))
-        stream.write(b"}\n")
+            if not outcome.too_large and predictor.shrinks_too_much(image["height"], image["width"]):
+                outcome.too_large = image
+            for writer in writers:
+                writer.add(image, annotations)
+        coco.finish(_other_sections(predictor, outcome))
+    outcome.images, outcome.detections = coco.images, coco.detections
     return outcome
 
 
-def _annotations(prediction: Prediction) -> list[Entry]:
-    annotations, patches = [], prediction.patches()
-    for row, box in enumerate(corners_to_boxes(prediction.boxes).tolist()):
-        annotation = {
-            "category_id": int(prediction.classes[row]) + 1,
-            "category_name": prediction.labels[row],
-            "score": float(prediction.scores[row]),
-            "bbox": box,
-            "area": box[2] * box[3],
-            "iscrowd": 0,
-        }
-        if prediction.rotated_boxes is not None:
-            rotated = prediction.rotated_boxes[row].tolist()
-            annotation.update(area=rotated[2] * rotated[3], rbox=rotated)
-        if prediction.small_masks is not None:
-            mask = next(patches).encoded(*prediction.image.shape[:2])
-            annotation.update(area=mask_area(mask), segmentation=mask)
-        annotations.append(annotation)
-    return annotations
+def _describe(frame: Frame, prediction: Prediction | UserError, record: Record, wanted: Wanted) -> _Described:
+    (file, header), number = frame.input, frame.number
+    image: Entry = {"file_name": as_text(file.path)}
+    if number is not None:
+        image |= {"source": image["file_name"], "frame": number}
+        if number or frame.seconds is not None:  # labels know a multi-page file by its first page
+            image["file_name"] += f"#{number}"
+    if isinstance(prediction, UserError):
+        return _Described(frame, image | {"error": as_text(prediction)}, [])
+    image["height"], image["width"] = prediction.image.shape[:2]
+    if frame.seconds is not None:
+        image["time"] = frame.seconds
+    if header.orientation != 1:
+        image["orientation"] = header.orientation
+    if wanted.frames and number is not None:
+        name = f"{_frames_folder(frame.input)}/{file.drawing.stem}_{number:06d}.jpg"
+        record.refuse_foreign([name] * (record.folder / name).exists())
+        record.write(name, as_jpeg(Image.fromarray(prediction.image)))
+        image["file_name"] = as_text((record.folder / name).absolute())
+    picture = prediction.draw() if wanted.drawings else None
+    if picture and frame.seconds is None:
+        record.write(str(drawing := frame.input.drawing(number or 0)), as_jpeg(picture))
+        image["drawing"], picture = as_text(drawing), None
+    elif picture:
+        image["drawing"] = as_text(file.drawing)
+    return _Described(frame, image, annotations_of(prediction), picture)
+
+
+def _frames_folder(source: Input) -> Path:
+    return FRAMES / source.file.drawing.relative_to(DRAWINGS).parent
+
+
+def _with_videos_written(described: Iterator[_Described], record: Record) -> Generator[_Described]:
+    for file, group in groupby(described, lambda each: each.frame.input.file):
+        with ExitStack() as stack:
+            video = None
+            for each in group:
+                if each.video_picture and each.frame.seconds is not None:
+                    if video is None:
+                        record.add([str(file.drawing)])
+                        stream = stack.enter_context(atomic_write(record.folder / file.drawing))
+                        video = stack.enter_context(closing(VideoWriter(stream, each.video_picture.size)))
+                    video.add(each.frame.seconds, each.video_picture)
+                yield each
+        if video:
+            record.finish(str(file.drawing))
 
 
 def _other_sections(predictor: Predictor, outcome: Outcome) -> Entry:
+    tiling = {"tiles": predictor.tiling} if predictor.tiling else {}
     return {
-        "images": outcome.images,
         "categories": [{"id": number, "name": name} for number, name in enumerate(predictor.class_names, 1)],
         "unreadable": outcome.unreadable,
         "skipped": outcome.skipped,
@@ -122,6 +148,7 @@ def _other_sections(predictor: Predictor, outcome: Outcome) -> Entry:
             "checkpoint": as_text(predictor.checkpoint),
             "steps": predictor.steps,
             "min_score": predictor.min_score,
+            **tiling,
         },
     }
 
@@ -139,27 +166,30 @@ def check_output_folder(folder: Path) -> None:
         )
 
 
-def _header_of(file: ImageFile) -> Header | None:
-    try:
-        return probe_image(str(file.path), whole=False)
-    except UserError:  # it is named when its turn comes
-        return None
-
-
 @contextmanager
-def _claimed(record: Record, files: Sequence[ImageFile], draw: bool) -> Iterator[None]:
-    folder = record.folder
+def _claimed(record: Record, inputs: Sequence[Input], wanted: Wanted) -> Iterator[None]:
+    folder, finished = record.folder, [DETECTIONS, *[TABLE] * wanted.table]
     with locked(folder):
         check_output_folder(folder)
-        entries, drawings = record.entries(), [str(file.drawing) for file in files if draw]
+        entries = record.entries()
+        drawings = [str(drawing) for each in inputs if wanted.drawings for drawing in each.drawings]
+        for name, count in Counter(drawings).most_common(1):
+            if count > 1:
+                raise UserError(f"A page and an image would both be drawn as {name}. Rename that image.")
         was_interrupted = entries.get(DETECTIONS) == UNFINISHED
-        left = [name for name in entries if was_interrupted and name.startswith(f"{DRAWINGS}/")]
+        left = [
+            name for name in entries if was_interrupted and name.startswith((f"{DRAWINGS}/", f"{FRAMES}/"))
+        ]
         replaced = {(folder / name).resolve() for name in drawings + left}
-        if inputs := replaced & {file.path.resolve() for file in files}:
-            raise UserError(f"{inputs.pop()} is an input. Choose another --output.")
+        if own := replaced & {each.file.path.resolve() for each in inputs}:
+            raise UserError(f"{own.pop()} is an input. Choose another --output.")
         record.refuse_foreign(drawings)
-        record.claim([DETECTIONS, *[DRAWINGS] * draw])
+        has_frames = wanted.frames and any(
+            each.header.pages > 1 or is_video(each.file.path) for each in inputs
+        )
+        record.claim([*finished, *[DRAWINGS] * wanted.drawings, *[FRAMES] * has_frames])
         for path in {folder / name for name in left} - set(record.foreign(left)):
             path.unlink(missing_ok=True)
         yield
-        record.finish(DETECTIONS)
+        for name in finished:
+            record.finish(name)

@@ -1,11 +1,12 @@
 """A trained model, ready for new images."""
 
 import itertools
+import math
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,59 +15,28 @@ import torch
 from detectron2.structures import Instances
 from numpy.typing import NDArray
 from PIL import Image
+from tqdm import tqdm
 
 from giou_rcnn import speed
 from giou_rcnn.checkpoint.run_folder import read_trained
 from giou_rcnn.checkpoint.weights import make_model
-from giou_rcnn.config.checks import check_settings
-from giou_rcnn.config.overrides import apply_settings, flatten, parse_overrides
+from giou_rcnn.config.overrides import flatten, parse_overrides
 from giou_rcnn.data.images import ImageSource, read_image
-from giou_rcnn.data.masks import Patch
 from giou_rcnn.data.pixel_range import PixelRange, as_kind_of, range_to_use, refuse_far_outside
-from giou_rcnn.drawing import draw_boxes
 from giou_rcnn.errors import UserError
 from giou_rcnn.families import family_of
 from giou_rcnn.loading.batches import EVALUATION_BATCH
 from giou_rcnn.loading.mapper import Mapper, Sample
-from giou_rcnn.modeling.rcnn.box_masks import BoxMasks
 from giou_rcnn.plugin.registration import register
-from giou_rcnn.predict.sources import find_images
+from giou_rcnn.predict.model_config import config_for
+from giou_rcnn.predict.prediction import Prediction
+from giou_rcnn.predict.sources import find_sources
+from giou_rcnn.predict.tiles import OVERLAP, WEAKEST_PART, Tiling, stitched
 from giou_rcnn.speed.precision import in_inference_precision, inference_dtype
 from giou_rcnn.threads import map_ahead
 
-
-@dataclass(frozen=True)
-class Prediction:
-    """One image's detections, best first, in that image's pixels."""
-
-    image: NDArray[np.uint8]  # (height, width, 3), RGB
-    boxes: NDArray[np.float32]  # (N, 4): x1, y1, x2, y2
-    scores: NDArray[np.float32]
-    classes: NDArray[np.int64]
-    labels: list[str]
-    small_masks: BoxMasks | None
-    rotated_boxes: NDArray[np.float32] | None = None  # (N, 5): centre, width, height, degrees anticlockwise
-
-    def patches(self) -> Iterator[Patch]:
-        """Each mask, cut to about its box. One at a time, they take far less memory than `masks`."""
-        return itertools.starmap(Patch, self.small_masks or ())
-
-    @cached_property
-    def masks(self) -> NDArray[np.bool_] | None:
-        """(N, height, width)."""
-        if self.small_masks is None:
-            return None
-        masks = np.zeros((len(self.boxes), *self.image.shape[:2]), bool)
-        for mask, (left, top, pixels) in zip(masks, self.patches(), strict=True):
-            mask[top : top + pixels.shape[0], left : left + pixels.shape[1]] = pixels
-        return masks
-
-    def draw(self) -> Image.Image:
-        captions = [f"{label} {score:.0%}" for label, score in zip(self.labels, self.scores, strict=True)]
-        masks = None if self.small_masks is None else self.patches()
-        names = dict(zip(self.classes.tolist(), self.labels, strict=True))
-        boxes = self.boxes if self.rotated_boxes is None else self.rotated_boxes
-        return draw_boxes(self.image, boxes, captions, self.classes, masks, names)
+USUAL_MIN_SCORE = 0.5
+_FAR_LARGER = 2.5  # times the training images' side
 
 
 class _Input(NamedTuple):
@@ -77,21 +47,31 @@ class _Input(NamedTuple):
 class Predictor:
     """`Predictor("output")("photo.jpg").draw().save("out.png")`. The checkpoint brings config and classes."""
 
-    def __init__(self, run: str | Path, min_score: float = 0.5, overrides: Sequence[Any] = ()) -> None:
+    def __init__(
+        self,
+        run: str | os.PathLike[str],
+        min_score: float | None = None,
+        overrides: Sequence[Any] = (),
+        *,
+        config_file: str | os.PathLike[str] = "",
+        tile: bool | int = False,
+        tile_overlap: float = OVERLAP,
+    ) -> None:
+        """`min_score` is by default the run's own. `tile` is a side, or True for the training size."""
         register()
-        checkpoint = read_trained(run)
-        if checkpoint.config is None:
-            raise UserError(
-                f"{checkpoint.source} was not trained by giou_rcnn, so it has no config or classes"
-            )
+        checkpoint = read_trained(Path(run) if isinstance(run, os.PathLike) else run)
         self.checkpoint, self.steps = checkpoint.source, checkpoint.steps
-        self.cfg = checkpoint.config
-        self.cfg.GIOU.PRECISION = "auto"  # fp32, whatever it was trained in, unless an override names a type
+        self.best_min_score = checkpoint.min_score
+        if min_score is None:
+            min_score = USUAL_MIN_SCORE if checkpoint.min_score is None else checkpoint.min_score
         named = parse_overrides(overrides)
-        apply_settings(self.cfg, {family_of(self.cfg).min_score: min_score} | named)
-        check_settings(self.cfg, named)
-        self.cfg.MODEL.WEIGHTS = checkpoint.source
-        self.cfg.freeze()
+        self.cfg = config_for(checkpoint, os.fspath(config_file), named, min_score)
+        # Weights that do not say how large their training images were get what they take without resizing.
+        self.usual_size = (
+            self.cfg.GIOU.IMAGE_SIZE or [self.cfg.INPUT.MIN_SIZE_TEST or self.cfg.INPUT.MAX_SIZE_TEST] * 2
+        )
+        height, width = self.usual_size if tile is True else (tile, tile)
+        self.tiling = None if tile is False else Tiling(height, width, tile_overlap)
         self.pixel_range: PixelRange | None = tuple(self.cfg.GIOU.PIXEL_RANGE) or None
         self._range_is_named = "GIOU.PIXEL_RANGE" in named
         self.class_names: list[str] = self.cfg.GIOU.CLASS_NAMES
@@ -123,10 +103,23 @@ class Predictor:
             refuse_far_outside(self.pixel_range, span, "The images")
 
     def __str__(self) -> str:
-        return f"{self.checkpoint} (after {self.steps:,} steps), on {self.cfg.MODEL.DEVICE}"
+        steps = f" (after {self.steps:,} steps)" * bool(self.steps)
+        reason = " (the best F1 in its validation)" * (self.min_score == self.best_min_score)
+        tiles = f", in tiles of {self.tiling.width}x{self.tiling.height}" if self.tiling else ""
+        scores = f"keeping scores above {self.min_score:g}{reason}"
+        return f"{self.checkpoint}{steps}, on {self.cfg.MODEL.DEVICE}{tiles}, {scores}"
+
+    def __repr__(self) -> str:
+        return f"<Predictor: {self}>"
+
+    def shrinks_too_much(self, height: int, width: int) -> bool:
+        """Whether such an image is so much larger than the training images that it may need tiles."""
+        return not self.tiling and height * width > _FAR_LARGER**2 * math.prod(self.usual_size)
 
     def __call__(self, image: ImageSource) -> Prediction:
         """Detect in a file, a PIL image or an RGB array."""
+        if self.tiling:
+            return self._in_tiles(read_image(image, self.pixel_range), EVALUATION_BATCH)
         pixels, sample = self._read(image)
         return self._prediction(pixels, *self._detect([sample]))
 
@@ -141,14 +134,40 @@ class Predictor:
         if batch_size < 1:
             raise UserError(f"The batch size must be 1 or more, not {batch_size}")
         if isinstance(images, str | os.PathLike):
-            images = [file.path for file in find_images([Path(images)]).images]
+            images = [file.path for file in find_sources([Path(images)], with_videos=False).files]
         elif isinstance(images, bytes | Image.Image) or (isinstance(images, np.ndarray) and images.ndim < 4):
             raise UserError("`many` takes several images. For one, call the predictor itself.")
-        # Kernels follow the batch's size, and in bf16 the rounding shows. A CPU gains little by batches.
-        singly = self.model.device.type == "cpu" and inference_dtype(self.cfg) != torch.float32
-        return self._in_batches(images, 1 if singly else batch_size)
+        return (self._each_in_tiles if self.tiling else self._in_batches)(images, batch_size)
+
+    def _each_in_tiles(
+        self, images: Iterable[ImageSource], batch_size: int
+    ) -> Iterator[Prediction | UserError]:
+        for image in images:
+            try:
+                yield self._in_tiles(read_image(image, self.pixel_range), batch_size)
+            except UserError as error:
+                yield UserError(str(error))
+
+    def _in_tiles(self, pixels: NDArray[np.uint8], batch_size: int) -> Prediction:
+        assert self.tiling
+        windows, min_score, found = self.tiling.windows(*pixels.shape[:2]), self.min_score, []
+        tiles = (pixels[top:bottom, left:right] for left, top, right, bottom in windows.reshape(-1, 4))
+        self.min_score = WEAKEST_PART * min_score
+        try:
+            each = self._in_batches(tiles, batch_size)
+            for own in tqdm(each, total=windows.size // 4, leave=False, unit="tile", disable=None, delay=2):
+                if isinstance(own, UserError):
+                    raise own
+                found.append(replace(own, image=pixels))  # so that the tile's own pixels are freed
+        finally:
+            self.min_score = min_score
+        whole = stitched(pixels, windows, found)
+        return whole[whole.scores > min_score]
 
     def _in_batches(self, images: Iterable[ImageSource], batch_size: int) -> Iterator[Prediction | UserError]:
+        # Kernels follow the batch's size, and in bf16 the rounding shows. A CPU gains little by batches.
+        if self.model.device.type == "cpu" and inference_dtype(self.cfg) != torch.float32:
+            batch_size = 1
         window_size = 2 * batch_size  # so that a mix of upright and wide photos still fills batches
         inputs = map_ahead(self._read_or_error, images, window_size)
         while window := list(itertools.islice(inputs, window_size)):
@@ -182,13 +201,14 @@ class Predictor:
 
     def _prediction(self, pixels: NDArray[np.uint8], found: Instances) -> Prediction:
         found = family_of(self.cfg).decode(found, *pixels.shape[:2]).to("cpu")
+        masks = found.get_fields().get("pred_masks")
         return Prediction(
             image=pixels,
             boxes=found.pred_boxes.tensor.numpy(),
             scores=found.scores.float().numpy(),
             classes=found.pred_classes.numpy(),
             labels=[self.class_names[index] for index in found.pred_classes.tolist()],
-            small_masks=found.get_fields().get("pred_masks"),
+            mask_makers=None if masks is None else [partial(masks.patch, row) for row in range(len(masks))],
             rotated_boxes=found.pred_rotated_boxes.numpy() if found.has("pred_rotated_boxes") else None,
         )
 

@@ -1,4 +1,4 @@
-"""Which images `predict` reads, and what each one's drawing is called."""
+"""Which files `predict` reads, and what each one's drawing is called."""
 
 import os
 from collections import Counter
@@ -9,35 +9,43 @@ from typing import NamedTuple, NoReturn
 from giou_rcnn.data.identity import IMAGE_SUFFIXES, is_image_name
 from giou_rcnn.errors import UserError
 from giou_rcnn.outputs import RECORD, Record
+from giou_rcnn.predict.video import VIDEO_SUFFIXES, is_video
 
 DETECTIONS = "detections.json"
 DRAWINGS = "drawn"
+FRAMES = "frames"
+TABLE = "detections.csv"
 
 
-class ImageFile(NamedTuple):
+class SourceFile(NamedTuple):
     path: Path
     drawing: Path  # relative to the output folder
 
 
 class Sources(NamedTuple):
-    images: list[ImageFile]
+    files: list[SourceFile]
     others: list[Path]  # in the folders, and passed over
 
 
-def find_images(sources: Sequence[Path]) -> Sources:
-    """The named files and the images under the named folders, each once and with a drawing of its own."""
+def find_sources(sources: Sequence[Path], *, with_videos: bool = True) -> Sources:
+    """The named files and those under the named folders, each once and with a drawing of its own."""
     found: dict[Path, tuple[Path, Path]] = {}
     others: list[Path] = []
+    suffixes = IMAGE_SUFFIXES + VIDEO_SUFFIXES * with_videos
     for source in sources:
         if not source.exists():
             raise UserError(f"There is no file or folder {source}")
         paths = [source]
         if source.is_dir():
             within = list(_files_under(source))
-            paths = [path for path in within if is_image_name(path.name) and not path.is_dir()]
+            paths = [
+                path
+                for path in within
+                if (is_image_name(path.name) or (with_videos and is_video(path))) and not path.is_dir()
+            ]
             others += sorted(set(within) - set(paths))
         if not paths:
-            raise UserError(f"There are no images in {source} (looked for {', '.join(IMAGE_SUFFIXES)})")
+            raise UserError(f"There are no images in {source} (looked for {', '.join(suffixes)})")
         for path in paths:
             name = path.relative_to(source if source.is_dir() else source.parent)
             found.setdefault(path.parent.resolve() / path.name, (path, name))
@@ -51,7 +59,7 @@ def find_images(sources: Sequence[Path]) -> Sources:
             claims[wanted.casefold()] += 1
             stem = f"{wanted}_{claims[wanted.casefold()]}"
         claims[stem.casefold()] = 1
-        images.append(ImageFile(path, Path(f"{stem}.jpg")))
+        images.append(SourceFile(path, Path(stem + (".mp4" if is_video(path) else ".jpg"))))
     return Sources(images, others)
 
 

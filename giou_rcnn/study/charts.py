@@ -57,9 +57,9 @@ def ap_by_seed(scores: Scores, colours: Colours) -> Markup:
     return as_svg(axes)
 
 
-def training_curves(curves: Mapping[str, Sequence[Curve]], colours: Colours) -> Markup:
+def training_curves(curves: Mapping[str, Sequence[Curve]], colours: Colours, measure: str) -> Markup:
     """The mean of each arm's runs, within their range."""
-    axes = new_axes("Training step", "Foreground IoU")
+    axes = new_axes("Training step", measure)
     for arm, runs in curves.items():
         # A resumed run has a row of its own at the step where it stopped.
         steps = sorted(set(runs[0]).intersection(*runs))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from giou_rcnn.errors import UserError
 from giou_rcnn.study.planning import Study
 from giou_rcnn.study.runs import Outcome
-from giou_rcnn.study.scores import Scores, score_runs
+from giou_rcnn.study.scores import LOCALISATION, Scores, score_runs
 from giou_rcnn.study.verdict import Verdict, judge
 
 
@@ -37,5 +37,6 @@ def collect_findings(study: Study) -> Findings:
             with_masks=study.plan.settings["MODEL.MASK_ON"],
             rotated=study.plan.family.is_rotated,
         )
-    verdict = judge(outcomes, {role: each.headline for role, each in scores.items()})
+    fit = list(scores.values())[-1].measures.get(LOCALISATION) if scores else None
+    verdict = judge(outcomes, {role: each.headline for role, each in scores.items()}, fit)
     return Findings(all(outcome.status != "unfinished" for outcome in outcomes), verdict, outcomes, scores)

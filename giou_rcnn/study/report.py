@@ -3,8 +3,10 @@
 import math
 import shlex
 from collections import Counter
+from collections.abc import Sequence
 from itertools import cycle
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from giou_rcnn.data.messages import first_few
@@ -49,10 +51,7 @@ def _details(study: Study, findings: Findings, colours: charts.Colours) -> dict[
     role, scores = list(findings.scores.items())[-1]
     by_seed = scores.headline.by_seed
     finished = [run for run in study.runs if run.seed in by_seed.get(run.arm.name, {})]
-    curves: dict[str, list[charts.Curve]] = {}
-    for run in finished:
-        if curve := _foreground_iou(run):
-            curves.setdefault(run.arm.name, []).append(curve)
+    curves, disjoint = _curves(finished, "fg_iou", 1), _curves(finished, "fg_disjoint", 100)
     [(seed, _)] = Counter(run.seed for run in finished).most_common(1)
     files = {run.arm.name: path for run in finished if run.seed == seed and (path := run.detections(role))}
     return {
@@ -61,21 +60,32 @@ def _details(study: Study, findings: Findings, colours: charts.Colours) -> dict[
         "ap_chart": charts.ap_against_threshold(scores, colours),
         "gain_chart": charts.gain_against_threshold(scores, colours),
         "seed_chart": charts.ap_by_seed(scores, colours),
-        "training_chart": charts.training_curves(curves, colours) if curves else None,
+        "training_chart": charts.training_curves(curves, colours, "Foreground IoU") if curves else None,
+        "disjoint_chart": charts.training_curves(disjoint, colours, "Percent without overlap")
+        if disjoint
+        else None,
+        "disjoint_shares": {
+            arm: fmean(fmean(curve.values()) for curve in own) for arm, own in disjoint.items()
+        },
         "breakdowns": [found for kind in ("class", "size") if (found := _breakdown(scores, kind))],
         "example_seed": seed,
         "examples": choose_examples(study.datasets[role], files),
     }
 
 
-def _foreground_iou(run: Run) -> charts.Curve:
-    """Of a cascade, the last stage's. Stock's heads record none."""
-    return {
-        int(row["iteration"]) + 1: row[name]
-        for row in read_metrics(run.folder.metrics)
-        for name in sorted(row)
-        if name.endswith("fg_iou")
-    }
+def _curves(runs: Sequence[Run], ending: str, scale: float) -> dict[str, list[charts.Curve]]:
+    """By arm. Of a cascade, the last stage's. Stock's heads record none."""
+    curves: dict[str, list[charts.Curve]] = {}
+    for run in runs:
+        curve = {
+            int(row["iteration"]) + 1: scale * row[name]
+            for row in read_metrics(run.folder.metrics)
+            for name in sorted(row)
+            if name.endswith(ending)
+        }
+        if curve:
+            curves.setdefault(run.arm.name, []).append(curve)
+    return curves
 
 
 def _breakdown(scores: Scores, kind: str) -> dict[str, Any] | None:

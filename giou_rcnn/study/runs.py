@@ -1,5 +1,6 @@
 """One arm with one seed: its commands, and what its folder says of it."""
 
+import statistics
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +26,7 @@ class Outcome:
     seed: int
     status: RunState
     divergence: str | None = None
+    seconds: float | None = None  # of training, if it has finished
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,12 @@ class Run:
         return "finished" if all(map(self.detections, self.plan.scored_on)) else "unfinished"
 
     def outcome(self) -> Outcome:
-        return Outcome(self.arm.name, self.seed, self.status(), self.divergence())
+        status, paces = (
+            self.status(),
+            [row["time"] for row in read_metrics(self.folder.metrics) if "time" in row],
+        )
+        seconds = statistics.median(paces) * self.plan.steps if paces and status == "finished" else None
+        return Outcome(self.arm.name, self.seed, status, self.divergence(), seconds)
 
     def steps_done(self) -> int:
         rows = read_metrics(self.folder.metrics)

@@ -15,9 +15,11 @@ from giou_rcnn.metrics import SIZES, MatchRecord, average_precision, match, mean
 from giou_rcnn.metrics.protocols import THRESHOLD_PERCENTS, choose_protocol
 from giou_rcnn.metrics.tables import main_table
 from giou_rcnn.study.intervals import Interval, compare_arms
+from giou_rcnn.study.localisation import ByRun, mean_overlaps, overlaps_by_object
 
 RESAMPLES = 500  # only their variance is used, which needs fewer than percentiles do
-FEWEST_IMAGES = 5  # for the interval of one class or size
+LOCALISATION = "localisation"
+FEWEST_IMAGES = 5  # for the interval of one class or size, and for localisation
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ def score_runs(
     draws = np.vstack([np.ones_like(draws[0]), draws])
     samples: dict[str, dict[str, dict[int, NDArray[np.float64]]]] = {}
     object_images = {}
+    overlaps: ByRun = {}
     runs = [(arm, seed, path) for arm in files for seed, path in files[arm].items()]
     for arm, seed, path in tqdm(runs, "Scoring", leave=False, unit="run", disable=None):
         detections = read_detections(path, dataset)
@@ -68,11 +71,15 @@ def score_runs(
         if not len(detections):
             detections = replace(detections, rotated_boxes=np.empty((0, 5)) if rotated else None)
         records = match(dataset, detections)
+        overlaps.setdefault(arm, {})[seed] = overlaps_by_object(records[main_table(records)])
         for table, record in records.items():
             for name, values, objects in _measure(table, record, draws, table == main_table(records)):
                 if objects.any():
                     samples.setdefault(name, {}).setdefault(arm, {})[seed] = values
                     object_images[name] = record.object_images[objects]
+    means, common = mean_overlaps(overlaps, dataset.image_index, draws)
+    if len(np.unique(dataset.image_index[common])) >= FEWEST_IMAGES:
+        samples[LOCALISATION], object_images[LOCALISATION] = means, dataset.image_index[common]
     measures = {name: _summarize(name, arms, object_images[name]) for name, arms in samples.items()}
     return Scores(choose_protocol(dataset).title, len(dataset.image_ids), measures)
 

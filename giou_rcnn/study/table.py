@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from giou_rcnn.metrics.tables import TABLE_TITLES, align_columns
 from giou_rcnn.study.findings import Findings
 from giou_rcnn.study.intervals import Interval
-from giou_rcnn.study.scores import Measure, Scores
+from giou_rcnn.study.scores import LOCALISATION, Measure, Scores
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,12 @@ def columns_of(scores: Scores) -> dict[str, Measure]:
         if table.startswith((scores.table, "segm"))
     ]
     keys.sort(key=lambda key: key[0] == "segm")
-    return {
+    columns = {
         f"{metric}, {TABLE_TITLES[table]}": scores.measures[f"{table}/{metric}"]
         for table, metric in keys
         if f"{table}/{metric}" in scores.measures
     }
+    return columns | ({"Mean IoU": scores.measures[LOCALISATION]} if LOCALISATION in scores.measures else {})
 
 
 def cell_of(measure: Measure, arm: str) -> Cell:
@@ -66,7 +67,12 @@ def format_findings(findings: Findings) -> str:
     if "val" in findings.scores:
         lines += [interval_note(findings.scores["val"]), ""]
     verdict = findings.verdict
-    lines += [verdict.headline, *(f"  {line}" for line in verdict.comparisons), *verdict.cautions]
+    lines += [
+        verdict.headline,
+        *(f"  {line}" for line in verdict.comparisons),
+        *verdict.localisation,
+        *verdict.cautions,
+    ]
     return "\n".join(lines)
 
 

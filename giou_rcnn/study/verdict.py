@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import combinations
 
 from giou_rcnn.study.intervals import Interval, erratic_arms
+from giou_rcnn.study.outlook import outlook
 from giou_rcnn.study.runs import Outcome
 from giou_rcnn.study.scores import Measure
 
@@ -16,10 +17,14 @@ class Verdict:
     headline: str
     comparisons: list[str]
     cautions: list[str]
+    localisation: list[str]
 
 
-def judge(runs: Sequence[Outcome], ap: Mapping[str, Measure]) -> Verdict:
-    """`ap` is AP under IoU on "val", and perhaps on "test", which then decides. The baseline comes first."""
+def judge(runs: Sequence[Outcome], ap: Mapping[str, Measure], fit: Measure | None = None) -> Verdict:
+    """`ap` is AP under IoU on "val", and perhaps on "test", which then decides. The baseline comes first.
+
+    `fit` is the boxes' mean IoU on the set that decides. It is reported beside AP, and decides nothing.
+    """
     arms = list(dict.fromkeys(run.arm for run in runs))
     cautions = list(_missing_runs(runs, arms))
     final = ap.get("test") or ap.get("val")
@@ -41,13 +46,33 @@ def judge(runs: Sequence[Outcome], ap: Mapping[str, Measure]) -> Verdict:
         headline = _headline(found, baseline)
         comparisons = [_comparison(*pair, interval) for pair, interval in found.items()]
         cautions += _limits(ap, final, list(found.values()))
+        if unsettled := [
+            pair for pair, interval in found.items() if interval.seeds > 1 and not interval.measurable
+        ]:
+            nearest = max(unsettled, key=lambda pair: abs(found[pair].difference))
+            cautions.append(outlook(*nearest, found[nearest], runs))
         if erratic := erratic_arms({arm: seeds.values() for arm, seeds in final.by_seed.items()}):
             headline += f" The scores of {_listed(erratic)} swing widely from seed to seed."
     if diverged := list(dict.fromkeys(run.arm for run in runs if run.status == "diverged")):
         headline = f"{_listed(diverged)} diverged. Of the runs that did not: {headline}"
     if any(run.status == "unfinished" for run in runs):
         headline = f"Unfinished study. So far: {headline}"
-    return Verdict(headline, comparisons, cautions)
+    return Verdict(headline, comparisons, cautions, list(_localisation(fit)) if fit else [])
+
+
+def _localisation(fit: Measure) -> Iterator[str]:
+    baseline, *rivals = fit.mean
+    for arm in rivals:
+        if (interval := fit.between(arm, baseline)) and interval.seeds > 1:
+            word = (
+                ("tighter" if interval.difference > 0 else "looser")
+                if interval.measurable
+                else "not measurably tighter or looser"
+            )
+            yield (
+                f"The boxes of {arm} are {word} than those of {baseline}: {interval.difference:+.2f} points "
+                f"of mean IoU ({interval.low:+.2f} to {interval.high:+.2f})."
+            )
 
 
 def _headline(found: Mapping[tuple[str, str], Interval], baseline: str) -> str:

@@ -222,13 +222,13 @@ def test_whatever_is_passed_over_is_named(faster_run, tmp_path, capsys):
     Image.open(photos / "c.jpe").save(
         photos / "d.gif", save_all=True, append_images=[Image.new("RGB", (70, 50))]
     )
-    (photos / "e.mp4").touch()
+    (photos / "e.doc").touch()
     assert predict(faster_run, photos, output=tmp_path / "out") == 0
-    assert "e.mp4 (not an image)" in capsys.readouterr().err
+    assert "e.doc (not an image)" in capsys.readouterr().err
     result = written(tmp_path / "out")
     assert (len(result["images"]), [each["file_name"][-5:] for each in result["skipped"]]) == (
-        4,
-        ["e.mp4", "d.gif"],
+        5,
+        ["e.doc"],
     )
 
 

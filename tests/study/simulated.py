@@ -27,6 +27,7 @@ def save_run(run, datasets, error):
         (folder / "results.json").write_text("{}")
     rows = [
         {"iteration": step, "fast_rcnn/fg_iou": 0.9 - error - 8 / (20 + step) + random.normal(0, 0.005)}
+        | {"fast_rcnn/fg_disjoint": error / 10, "time": 0.5}
         for step in range(19, 300, 20)
     ]
     run.folder.metrics.write_text("".join(json.dumps(row) + "\n" for row in rows))
