@@ -23,7 +23,7 @@ from giou_rcnn.outputs import UNFINISHED, Record, locked
 from giou_rcnn.predict.detection_files import CocoWriter, CsvWriter, Entry, annotations_of
 from giou_rcnn.predict.frames import Frame, Input, predict_frames, probe
 from giou_rcnn.predict.prediction import Prediction, as_jpeg
-from giou_rcnn.predict.predictor import Predictor
+from giou_rcnn.predict.predictor import Predictor, check_batch_size
 from giou_rcnn.predict.sources import DETECTIONS, DRAWINGS, FRAMES, TABLE, Sources
 from giou_rcnn.predict.video import VideoWriter, is_video
 from giou_rcnn.threads import map_ahead
@@ -58,6 +58,7 @@ class _Described(NamedTuple):
 def predict_files(
     predictor: Predictor, sources: Sources, output: Path, batch_size: int, wanted: Wanted
 ) -> Outcome:
+    check_batch_size(batch_size)
     inputs, record = list(map_ahead(probe, sources.files, 8)), Record(output, "predict")
     predictor.suit_range_to(joined(each.header.value_span for each in inputs))
     predictions = predict_frames(predictor, inputs, batch_size)

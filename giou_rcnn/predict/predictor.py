@@ -131,8 +131,7 @@ class Predictor:
         One path stands for the images in that folder. Threads read ahead while the model runs, and
         at most four batches of images are in memory.
         """
-        if batch_size < 1:
-            raise UserError(f"The batch size must be 1 or more, not {batch_size}")
+        check_batch_size(batch_size)
         if isinstance(images, str | os.PathLike):
             images = [file.path for file in find_sources([Path(images)], with_videos=False).files]
         elif isinstance(images, bytes | Image.Image) or (isinstance(images, np.ndarray) and images.ndim < 4):
@@ -211,6 +210,11 @@ class Predictor:
             mask_makers=None if masks is None else [partial(masks.patch, row) for row in range(len(masks))],
             rotated_boxes=found.pred_rotated_boxes.numpy() if found.has("pred_rotated_boxes") else None,
         )
+
+
+def check_batch_size(batch_size: int) -> None:
+    if batch_size < 1:
+        raise UserError(f"The batch size must be 1 or more, not {batch_size}")
 
 
 def _batches_of_one_shape(samples: dict[int, Sample], batch_size: int) -> Iterator[list[int]]:

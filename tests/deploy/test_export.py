@@ -8,7 +8,7 @@ import onnx
 import pytest
 import torch
 from PIL import Image
-from tiny import MASK, ROOT
+from tiny import MASK, ROOT, ROTATED
 
 from giou_rcnn import Predictor
 from giou_rcnn.cli import main
@@ -70,7 +70,7 @@ def test_the_exported_resize_gives_pillows_bytes():
     from detectron2.data import transforms
 
     class Resize(torch.nn.Module):
-        with_masks = False
+        with_masks = is_rotated = False
 
         def forward(self, image, min_score):
             # In the place of the scores, which have one axis.
@@ -149,8 +149,9 @@ def test_the_check_catches(exporter, fault):
         check(imitation(exporter.live, FAULTS[fault]), exporter.live, [probe_image(50, 70)])
 
 
-def test_the_check_compares_detections_even_if_the_model_sees_only_background(mask_run):
-    live, image = Predictor(mask_run, 0.001), probe_image(50, 70)
+def test_the_check_compares_detections_even_if_the_model_sees_only_background(save_model):
+    run = save_model(MASK, **{"MODEL.FPN.NORM": ""})  # whose scores lie close together
+    live, image = Predictor(run, 0.001), probe_image(50, 70)
     background = live.model.roi_heads.box_predictor.cls_score.bias.data[-1:]
     background += 25
     assert not len(live(image).scores)
@@ -220,3 +221,14 @@ def test_an_existing_file_is_kept(exporter, tmp_path):
     with pytest.raises(UserError, match="exists"):
         exporter.write(path)
     assert path.read_text() == "precious"
+
+
+def test_the_file_gives_rotated_boxes(save_model, tmp_path):
+    import onnxruntime
+
+    Exporter(run := save_model(ROTATED)).write(tmp_path / "model.onnx")
+    inputs = {"image": probe_image(150, 200), "min_score": np.array(0.9, np.float32)}
+    [found] = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(["rotated_boxes"], inputs)
+    expected = Predictor(run, 0.9)(inputs["image"]).rotated_boxes
+    assert np.ptp(expected[:, 4]) > 10
+    np.testing.assert_allclose(sorted(found.tolist()), sorted(expected.tolist()), rtol=1e-3, atol=0.02)

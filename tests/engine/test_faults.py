@@ -44,7 +44,7 @@ def on_two_processes(train, tmp_path, rank, fault):
 
 
 def test_a_fault_in_the_first_step_is_not_blamed_on_the_settings(train, monkeypatch):
-    monkeypatch.setattr("giou_rcnn.modeling.rcnn.box_predictor.OVERLAP_LOSSES", {})
+    monkeypatch.setattr("giou_rcnn.modeling.rcnn.box_predictor.log_overlaps", lambda head, *_: {}[head])
     with pytest.raises(KeyError) as raised:
         train()
     assert "fault in giou-rcnn" in raised.value.__notes__[0]

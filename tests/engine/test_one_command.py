@@ -114,7 +114,7 @@ def test_a_continued_model_is_never_scored_on_what_it_trained_on(labels, shapes,
     moved = shutil.copytree(labels.parent, Path("moved")) / labels.name
     cfg = chosen(moved, share=0.4, **{"MODEL.WEIGHTS": "old/run"})
     assert trained_on <= sides(cfg)[0]
-    assert cfg.MODEL.FPN.OUT_CHANNELS == 16
+    assert cfg.MODEL.FPN.OUT_CHANNELS == 32
 
 
 def test_copies_stay_on_one_side_across_sets(labels):

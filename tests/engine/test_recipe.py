@@ -9,12 +9,15 @@ import torch
 from detectron2 import model_zoo
 from detectron2.data import transforms as T
 from detectron2.modeling import build_model
+from detectron2.structures import Boxes, Instances
 from detectron2.utils.events import EventStorage
 from tiny import NARROW, narrow_config, weights_of, words
+from torchvision.ops import box_iou
 
 from giou_rcnn import load_config
 from giou_rcnn.engine.optimizer import build_optimizer
 from giou_rcnn.modeling.rcnn.augmentation import ResizedWindow
+from giou_rcnn.modeling.rcnn.jitter import with_jittered_objects
 
 
 def test_adamw_updates_as_torchs_plain_one_does_in_any_memory_layout():
@@ -25,11 +28,11 @@ def test_adamw_updates_as_torchs_plain_one_does_in_any_memory_layout():
         {
             "params": [each],
             "lr": cfg.SOLVER.BASE_LR * (0.15 if "bottom_up" in name else 1),
-            "weight_decay": 0.05 * name.endswith("weight"),
+            "weight_decay": 0.05 * (name.endswith("weight") and ".norm." not in name),
         }
         for name, each in twin.named_parameters()
     ]
-    optimizers = build_optimizer(cfg, model), torch.optim.AdamW(groups, foreach=False)
+    optimizers = build_optimizer(cfg, model), torch.optim.AdamW(groups, betas=(0.9, 0.95), foreach=False)
     for _ in range(3):
         for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
             if ours.requires_grad:
@@ -97,3 +100,27 @@ def test_a_whole_coco_detector_loses_only_its_layers_for_each_class(train, backb
         if after[key].shape != state[key].shape or not after[key].allclose(state[key], atol=1e-6)
     }
     assert changed == {"cls_score", "bbox_pred", *["predictor"] * (kind == "mask")}
+
+
+def test_jittered_proposals_lie_around_each_images_own_objects():
+    torch.manual_seed(0)
+    objects = [
+        torch.tensor([[0.0, 0, 40, 20], [100, 100, 110, 160]]),
+        torch.empty(0, 4),
+        torch.tensor([[50.0, 5, 60, 9]]),
+    ]
+    targets = [Instances((200, 200), gt_boxes=Boxes(own)) for own in objects]
+    given = Instances((200, 200), proposal_boxes=Boxes(torch.ones(3, 4)), objectness_logits=torch.ones(3))
+    extended = with_jittered_objects([given] * 3, targets, 200)
+    assert list(map(len, [given, *extended])) == [3, 203, 3, 203]
+    for place in 0, 2:
+        overlaps, nearest = box_iou(extended[place].proposal_boxes.tensor[3:], objects[place]).max(dim=1)
+        assert 0.25 <= overlaps.min() < 0.5 < overlaps.median() < overlaps.max() < 1
+        assert len(nearest.unique()) == len(objects[place])
+
+
+def test_weights_whose_pyramid_has_no_norm_keep_it_so(train, tmp_path):
+    assert train(output=tmp_path / "plain", **{"MODEL.FPN.NORM": ""}) == 0
+    assert train(**{"MODEL.WEIGHTS": tmp_path / "plain"}) == 0
+    assert "backbone.fpn_lateral2.bias" in weights_of(train.output / "model_final.pth")
+    assert "Starting afresh" not in (train.output / "log.txt").read_text()

@@ -71,6 +71,7 @@ def test_the_learning_rates_and_updates_are_stocks(train, tmp_path):
 def test_accumulating_gives_the_whole_batchs_update(train, tmp_path):
     # With every anchor and the same number of RoIs in the loss, no random draw differs between the two.
     settings = {
+        "MODEL.ROI_HEADS.JITTERED_PROPOSALS": 0,
         "SOLVER.IMS_PER_BATCH": 16,
         "SOLVER.MAX_ITER": 1,
         "SOLVER.WARMUP_ITERS": 0,

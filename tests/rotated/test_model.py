@@ -3,7 +3,6 @@
 import json
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 from rotated.geometry import iou, polygon_of
@@ -12,7 +11,6 @@ from tiny import ROTATED, Launcher, assert_same_weights, narrow, narrow_config, 
 from giou_rcnn import Predictor
 from giou_rcnn.cli import main
 from giou_rcnn.data import read_dataset
-from giou_rcnn.data.images import read_image
 from giou_rcnn.data.masks import decode_mask
 from giou_rcnn.engine.choices import completed
 from giou_rcnn.engine.request import JobRequest
@@ -101,15 +99,6 @@ def test_boxes_are_drawn_turned(learnt, bars):
     changed = (np.asarray(prediction.draw()) != prediction.image).any(axis=2)
     for x, y in polygon_of(prediction.rotated_boxes[0]).exterior.segmentize(3).coords:
         assert changed[int(y) - 1 : int(y) + 2, int(x) - 1 : int(x) + 2].any()
-
-
-def test_the_onnx_file_gives_the_rotated_boxes(learnt, bars, tmp_path):
-    assert main(["export", str(learnt), "--output", str(tmp_path / "model.onnx")]) == 0
-    image = read_image(bars / "val/images/val0.png").repeat(3, 0).repeat(3, 1)
-    inputs = {"image": image, "min_score": np.array(0.05, np.float32)}
-    [found] = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(["rotated_boxes"], inputs)
-    assert len(found)
-    np.testing.assert_allclose(found, Predictor(learnt, 0.05)(image).rotated_boxes, atol=0.01)
 
 
 def test_resuming_is_exact_and_two_processes_train(bars, backbone, tmp_path):

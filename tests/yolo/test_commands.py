@@ -39,7 +39,8 @@ def test_it_learns_from_scratch(overfitted):
 
 
 def test_predictions_are_the_evaluations(overfitted, shapes, tmp_path):
-    assert main(["predict", str(overfitted), str(shapes / "val"), "--output", str(tmp_path / "out")]) == 0
+    options = ["--output", str(tmp_path / "out"), "--min-score", "0.5"]
+    assert main(["predict", str(overfitted), str(shapes / "val"), *options]) == 0
     predicted = json.loads((tmp_path / "out/detections.json").read_text())["annotations"]
     scored = [
         found for found in json.loads((overfitted / "detections.json").read_text()) if found["score"] > 0.5

@@ -101,14 +101,19 @@ def _convolve(conv: Conv2d, x: Tensor, relu: bool, residual: Tensor | None = Non
         (scale, shift), norm = vars(conv).get(FOLDED_NORM) or scale_and_shift(norm, shift), None
 
     ordinary = conv.groups == 1 and conv.dilation == (1, 1) and not isinstance(conv.padding, str)
-    if ordinary and norm is None and (dtype := _cpu_kernels_type(x) or _gpu_kernels_type(x)):
-        residual = None if residual is None else residual.to(dtype)
-        layer = Layer(conv.stride, conv.padding, relu)
-        return convolve(x.to(dtype), weight, scale, shift, residual, layer, GPU if x.is_cuda else _cpu().CPU)
-
-    x = F.conv2d(x, scaled(weight, scale), shift, conv.stride, conv.padding, conv.dilation, conv.groups)
-    if norm is not None:
-        x = norm(x)
+    if ordinary and (dtype := _cpu_kernels_type(x) or _gpu_kernels_type(x)):
+        device, layer = (
+            GPU if x.is_cuda else _cpu().CPU,
+            Layer(conv.stride, conv.padding, relu and norm is None),
+        )
+        if norm is None:
+            residual = None if residual is None else residual.to(dtype)
+            return convolve(x.to(dtype), weight, scale, shift, residual, layer, device)
+        # On a GPU, autocast would leave a group norm's output in fp32 for all that follows.
+        x = norm(convolve(x.to(dtype), weight, scale, shift, None, layer, device)).to(dtype)
+    else:
+        x = F.conv2d(x, scaled(weight, scale), shift, conv.stride, conv.padding, conv.dilation, conv.groups)
+        x = x if norm is None else norm(x)
     if residual is not None:
         x += residual
     return x.relu_() if relu else x
