@@ -40,7 +40,7 @@ def diagnose(
     outcomes = outcomes_of(truth, detections, record)
     thresholds = thresholds_for(outcomes.scores, least_score)
     counts = counts_by_class(outcomes, record, thresholds)
-    overall, by_class = counts.pooled().curves(), counts.curves()
+    overall, by_class = counts.overall(), counts.curves()
     best = best_place(overall["f1"])
     place = len(thresholds) // 2 if best is None else best
 

@@ -19,8 +19,10 @@ class Counts(NamedTuple):
     kept: NDArray[np.int64]
     objects: NDArray[np.int64]  # (..., 1)
 
-    def pooled(self) -> "Counts":
-        return Counts(*(column.sum(axis=0) for column in self))
+    def overall(self) -> dict[str, NDArray[np.float64]]:
+        """F1 is the classes' own, weighted by objects. Pooled, it can favour silencing whole classes."""
+        f1 = (np.nan_to_num(self.curves()["f1"]) * self.objects).sum(axis=0) / self.objects.sum()
+        return Counts(*(column.sum(axis=0) for column in self)).curves() | {"f1": f1}
 
     def curves(self) -> dict[str, NDArray[np.float64]]:
         """In percent. Without detections there is no precision, and without objects no recall."""

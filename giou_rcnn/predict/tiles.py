@@ -18,8 +18,8 @@ from giou_rcnn.predict.prediction import MaskMaker, Prediction
 OVERLAP = 0.2
 WEAKEST_PART = 0.5  # of an object's score, for a part of it to shape its box and mask
 _LEAST_SIDE, _MOST_TILES = 32, 20_000
-_RIM = 0.02  # of a tile's side; a box that ends within it may go on beyond the tile
-_AGREEMENT = 0.5  # the IoU of two views of one object, within the area that both tiles see
+_RIM = 0.05  # of a tile's side; a box that ends within it may go on beyond the tile
+_AGREEMENT = 0.4  # the IoU of two views of one object, within the area that both tiles see
 
 
 @dataclass(frozen=True)
@@ -69,12 +69,24 @@ def stitched(image: NDArray[np.uint8], windows: NDArray[np.int64], found: Sequen
     )
     is_cut, is_better_seen = _place_in_tiles(parts.boxes, windows, tiles)
     parts, tiles, is_cut = parts[~is_better_seen], tiles[~is_better_seen], is_cut[~is_better_seen]
-    objects = []
+    objects, scores = [], []
     for group in _groups(parts, windows, tiles):
         strong = group[parts.scores[group] >= WEAKEST_PART * parts.scores[group[0]]]
         whole = strong[~is_cut[strong]]
         objects.append((group[0], whole[:1] if len(whole) else strong))
-    return _joined(parts, objects)
+        scores.append(
+            parts.scores[group[0]] if len(whole) else _shared_score(parts[group], windows, tiles[group])
+        )
+    joined = replace(_joined(parts, objects), scores=np.array(scores, np.float32))
+    return joined[np.argsort(-joined.scores, kind="stable")]
+
+
+def _shared_score(parts: Prediction, windows: NDArray[np.int64], tiles: NDArray[np.intp]) -> float:
+    """A fragment can look like anything, so the tiles vote, each by how much of the object it sees."""
+    flat, strong = windows.reshape(-1, 4), parts.boxes[parts.scores >= WEAKEST_PART * parts.scores[0]]
+    low, high = strong[:, :2].min(axis=0), strong[:, 2:].max(axis=0)
+    seen = (np.minimum(flat[:, 2:], high) - np.maximum(flat[:, :2], low)).clip(min=0).prod(axis=1) ** 2
+    return float(parts.scores[0] + seen[tiles] @ parts.scores / max(seen.sum(), 1)) / 2
 
 
 def _in_image(found: Prediction, window: NDArray[np.int64]) -> Prediction:
@@ -99,9 +111,9 @@ def _place_in_tiles(
         cut_before = (place > 0) & (low < spans[place, 0] + rim)
         cut_after = (place < len(spans) - 1) & (high > spans[place, 1] - rim)
         is_cut |= cut_before | cut_after
-        # By three rims, so that the other tile's box is not itself taken to be cut.
-        is_better_seen |= cut_before & (high < spans[place - 1, 1] - 3 * rim)
-        is_better_seen |= cut_after & (low > spans[(place + 1) % len(spans), 0] + 3 * rim)
+        # By two rims, so that the other tile's box is not itself taken to be cut.
+        is_better_seen |= cut_before & (high < spans[place - 1, 1] - 2 * rim)
+        is_better_seen |= cut_after & (low > spans[(place + 1) % len(spans), 0] + 2 * rim)
     return is_cut, is_better_seen
 
 
@@ -137,12 +149,11 @@ def _groups(parts: Prediction, windows: NDArray[np.int64], tiles: NDArray[np.int
             tiles[row] for row in objects.subset(second)
         ):
             objects.merge(first, second)
-    groups = [np.array(sorted(own, key=lambda row: (-parts.scores[row], row))) for own in objects.subsets()]
-    return sorted(groups, key=lambda group: (-parts.scores[group[0]], group[0]))
+    return [np.array(sorted(own, key=lambda row: (-parts.scores[row], row))) for own in objects.subsets()]
 
 
 def _joined(parts: Prediction, objects: Sequence[tuple[int, NDArray[np.intp]]]) -> Prediction:
-    """Each object has the score of its best part, and the shape of those that are named beside it."""
+    """Each object has the class of its best part, and the shape of those that are named beside it."""
     joined = parts[np.array([best for best, _ in objects], np.intp)]
     for row, (_, shaping) in enumerate(objects):
         if joined.rotated_boxes is None or parts.rotated_boxes is None:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from giou_rcnn.data.messages import first_few
 from giou_rcnn.metrics.diagnosis import Diagnosis
 
 _FEW_OBJECTS = 100
@@ -80,6 +81,11 @@ def cautions(results: Mapping[str, Any]) -> list[str]:
         f"Left out: {what.replace('_', ' ')} ({count:,.0f})."
         for what, count in results.get("left_out", {}).items()
     ]
+    classes = results["diagnosis"]["classes"]
+    if silenced := [
+        each["name"] for each in classes if each["best_threshold"] is not None and not each["recall"]
+    ]:
+        lines.append(f"These classes are found only at a lower threshold: {first_few(silenced)}.")
     if objects < _FEW_OBJECTS:
         lines.append(f"These figures rest on only {objects} labelled object(s), so they are rough.")
     return lines

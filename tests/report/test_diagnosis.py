@@ -1,6 +1,7 @@
 """The figures of a report, against tidecv, pycocotools and plain counting."""
 
 import json
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -89,10 +90,17 @@ def test_the_threshold_has_the_best_f1_of_pycocotools_matches(real):
     images = list(filter(None, reference.evalImgs))
     scores = np.concatenate([each["dtScores"] for each in images])
     right = np.concatenate([each["dtMatches"][0] for each in images]) > 0
-    f1 = [
-        200 * right[scores > t / 100].sum() / ((scores > t / 100).sum() + len(labels.anns))
-        for t in range(100)
-    ]
+    classes = np.concatenate([[each["category_id"]] * len(each["dtScores"]) for each in images])
+    objects = Counter(each["category_id"] for each in labels.anns.values())
+
+    def f1_at(threshold):
+        kept = [(scores > threshold) & (classes == category) for category in objects]
+        own = [
+            200 * right[rows].sum() / (rows.sum() + n) for rows, n in zip(kept, objects.values(), strict=True)
+        ]
+        return np.average(own, weights=list(objects.values()))
+
+    f1 = [f1_at(hundredths / 100) for hundredths in range(100)]
 
     diagnosis = diagnosed(*real[1:])
     assert diagnosis["curves"]["f1"] == pytest.approx(f1, abs=0.01)
