@@ -111,7 +111,9 @@ def _unpickle(path: Path, lazily: bool) -> Any:
     with torch.serialization.safe_globals(
         [*((value, name) for name, value in _PLAIN_NAMES.items()), *dtypes]
     ):
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=lazily)
+        return torch.load(
+            path, map_location="cpu", weights_only=True, mmap=lazily and zipfile.is_zipfile(path)
+        )
 
 
 def _local_file(source: str) -> Path:

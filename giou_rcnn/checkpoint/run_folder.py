@@ -95,13 +95,14 @@ class RunFolder:
         for path in sorted(filter(Path.exists, periodic), reverse=True)[keep:]:
             path.unlink()
 
-    def latest_checkpoint(self) -> Checkpoint | None:
+    def latest_checkpoint(self, *, lazily: bool = False) -> Checkpoint | None:
         """The whole checkpoint with the most steps behind it. There is no pointer file to go stale."""
         periodic = sorted(self.path.glob("model_[0-9]*.pth"), reverse=True)
         named = [path for path in (self.final, self.last) if path.exists()]
         newest = [*map(read_whole, named), next(filter(None, map(read_whole, periodic)), None)]
         if found := [checkpoint for checkpoint in newest if checkpoint]:
-            return read_checkpoint(max(found, key=lambda checkpoint: checkpoint.steps).source)
+            latest = max(found, key=lambda checkpoint: checkpoint.steps)
+            return latest if lazily else read_checkpoint(latest.source)
         if periodic or named:
             raise UserError(f"Every checkpoint in {self.path} is damaged")
         return None
@@ -142,11 +143,11 @@ def new_numbered_folder(parent: Path, name: str) -> Path:
     return path
 
 
-def read_trained(run: str | Path) -> Checkpoint:
+def read_trained(run: str | Path, *, lazily: bool = False) -> Checkpoint:
     """A checkpoint, or the latest one of a run's folder."""
     if not Path(run).is_dir():
-        return read_checkpoint(run)
-    checkpoint = RunFolder(run).latest_checkpoint()
+        return read_checkpoint(run, lazily=lazily)
+    checkpoint = RunFolder(run).latest_checkpoint(lazily=lazily)
     if checkpoint is None:
         inside = next((f", but there is in {path.parent}" for path in Path(run).glob("*/*/model_*.pth")), "")
         raise UserError(f"There is no checkpoint in {run}{inside}")

@@ -59,7 +59,7 @@ class Predictor:
     ) -> None:
         """`min_score` is by default the run's own. `tile` is a side, or True for the training size."""
         register()
-        checkpoint = read_trained(Path(run) if isinstance(run, os.PathLike) else run)
+        checkpoint = read_trained(Path(run) if isinstance(run, os.PathLike) else run, lazily=True)
         self.checkpoint, self.steps = checkpoint.source, checkpoint.steps
         self.best_min_score = checkpoint.min_score
         if min_score is None:

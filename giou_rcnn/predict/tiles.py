@@ -8,7 +8,6 @@ from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.cluster.hierarchy import DisjointSet
 
 from giou_rcnn.data.masks import Patch
 from giou_rcnn.data.rotation import corners_of, extents_of, rectangle_around
@@ -143,6 +142,8 @@ def _links(
 
 def _groups(parts: Prediction, windows: NDArray[np.int64], tiles: NDArray[np.intp]) -> list[NDArray[np.intp]]:
     """The parts of each object, the best first. What one tile told apart stays apart."""
+    from scipy.cluster.hierarchy import DisjointSet  # slow to import
+
     objects = DisjointSet(range(len(parts)))
     for _, first, second in sorted(_links(parts, windows, tiles), reverse=True):
         if {tiles[row] for row in objects.subset(first)}.isdisjoint(
