@@ -11,6 +11,7 @@ from typing import Any
 
 from giou_rcnn.checkpoint.run_folder import RunFolder
 from giou_rcnn.cli.train import carry_out
+from giou_rcnn.config.overrides import parse_overrides
 from giou_rcnn.predict.predictor import Predictor
 from giou_rcnn.signals import Stopped
 
@@ -47,7 +48,7 @@ def train(
     config_file: Location = "",
     overrides: Mapping[str, Any] | Sequence[Any] = (),
     epochs: float | None = None,
-    classes: str | None = None,
+    classes: str | Sequence[str] | None = None,
     images: Location | None = None,
     val_images: Location | None = None,
     allow_leaks: bool = False,
@@ -59,17 +60,17 @@ def train(
     dist_url: str = "auto",
 ) -> Run:
     """The arguments are the command's options, and `output` is OUTPUT_DIR. Bad input raises UserError."""
-    words = (
-        [word for pair in overrides.items() for word in pair] if isinstance(overrides, Mapping) else overrides
-    )
-    words = [*words, *(["OUTPUT_DIR", output] if output else [])]
+    settings = parse_overrides(overrides) | ({"OUTPUT_DIR": output} if output else {})
     arguments = argparse.Namespace(
         train=_names(train),
         val=_names(val),
         config_file=os.fspath(config_file),
-        opts=[os.fspath(word) if isinstance(word, os.PathLike) else word for word in words],
+        opts={
+            key: os.fspath(value) if isinstance(value, os.PathLike) else value
+            for key, value in settings.items()
+        },
         epochs=epochs,
-        classes=classes,
+        classes=classes if classes is None or isinstance(classes, str) else ",".join(classes),
         images=images and os.fspath(images),
         val_images=val_images and os.fspath(val_images),
         allow_leaks=allow_leaks,

@@ -63,13 +63,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tile", action="store_true", help="run large images in tiles of the training size")
     parser.add_argument("--tile-size", type=int, metavar="N", help="use tiles of this side, in pixels")
     parser.add_argument("--tile-overlap", type=float, metavar="SHARE", help="of a tile's side (default: 0.2)")
+    parser.add_argument("--frame-step", type=int, default=1, metavar="N", help="take every Nth frame or page")
     parser.add_argument("--no-draw", action="store_true", help="write no drawings")
 
 
 def run(args: argparse.Namespace) -> None:
     register()
     from giou_rcnn.engine.devices import tune_own_process
-    from giou_rcnn.predict.outputs import Wanted, check_output_folder, predict_files
+    from giou_rcnn.predict.output_folder import Wanted, check_output_folder
+    from giou_rcnn.predict.outputs import predict_files
     from giou_rcnn.predict.predictor import Predictor
     from giou_rcnn.predict.sources import DETECTIONS, DRAWINGS, TABLE, find_sources
     from giou_rcnn.predict.tiles import OVERLAP
@@ -87,7 +89,7 @@ def run(args: argparse.Namespace) -> None:
     tune_own_process(predictor.cfg)
     print(f"Model: {predictor}", flush=True)
     wanted = Wanted(drawings=not args.no_draw, table=args.format == "csv", frames=args.format in WRITABLE)
-    outcome = predict_files(predictor, sources, args.output, args.batch_size, wanted)
+    outcome = predict_files(predictor, sources, args.output, args.batch_size, wanted, args.frame_step)
     print(f"{outcome.detections:,} detection(s) in {outcome.images:,} image(s): {args.output / DETECTIONS}")
     if outcome.images and wanted.drawings:
         print(f"Drawn images: {args.output / DRAWINGS}")

@@ -76,7 +76,9 @@ def apply_settings(cfg: CfgNode, settings: Mapping[str, Any]) -> None:
         setattr(node, name, _coerce(key, value, defaults.get(key, current[key])))
 
 
-def parse_overrides(words: Sequence[Any]) -> dict[str, Any]:
+def parse_overrides(words: Sequence[Any] | Mapping[str, Any]) -> dict[str, Any]:
+    if isinstance(words, Mapping):
+        return dict(words)
     for key in words[::2]:
         if "=" in key:
             raise UserError(f"Write overrides as KEY VALUE, with a space: {key.replace('=', ' ', 1)}")

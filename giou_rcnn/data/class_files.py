@@ -9,6 +9,7 @@ import numpy as np
 from giou_rcnn.data import limits
 from giou_rcnn.data.columns import Detections
 from giou_rcnn.data.dataset import Dataset
+from giou_rcnn.data.identity import is_image_name
 from giou_rcnn.data.ids import IdIndex
 from giou_rcnn.data.messages import first_few
 from giou_rcnn.data.pairing import known_positions
@@ -66,7 +67,7 @@ def read_class_files(folder: Path, dataset: Dataset) -> Detections:
     if missing := [name for name in labelled if name not in files]:
         raise UserError(f"no file for {first_few(missing)}; a class without detections needs an empty file")
 
-    is_rotated = any(file.name.lower().startswith("task1_") for file in files.values())
+    is_rotated = any(map(_is_task1, files.values()))
     layout = _TASK1_LINE if is_rotated else _COMP4_LINE
     width = layout.count(" ")
     image_ids, class_index, numbers = [], [], []
@@ -82,12 +83,24 @@ def read_class_files(folder: Path, dataset: Dataset) -> Detections:
             image_ids.append(fields[0])
             class_index.append(classes[name])
     table = np.array(numbers, np.float64).reshape(-1, width)
-    image_index = known_positions(image_ids, images, "image", dataset.image_ids)
+    stems = {own: own.rpartition(".")[0] for own in set(image_ids) if images[own] < 0 and is_image_name(own)}
+    image_index = known_positions(
+        [stems.get(own, own) for own in image_ids], images, "image", dataset.image_ids
+    )
     columns = image_index, np.array(class_index, np.int64), table[:, 0].copy()
     if is_rotated:
-        rotated = smallest_rectangles(table[:, 1:].reshape(-1, 4, 2))
+        rotated = smallest_rectangles(corners := table[:, 1:].reshape(-1, 4, 2))
+        (x1, y1), (x2, y2) = (corners[:, 2:] - corners[:, :2]).transpose(1, 2, 0)
+        if (np.abs(x1 * y2 - y1 * x2) / 2 < 0.7 * rotated[:, 2] * rotated[:, 3]).sum() > len(rotated) / 2:
+            raise UserError(f"most of its corners do not go round a box; a line must be `{layout}`")
         return Detections(*columns, extents_of(rotated), rotated_boxes=rotated)
     return Detections(*columns, np.c_[table[:, 1:3] - 1, table[:, 3:] - (table[:, 1:3] - 1)])
+
+
+def _is_task1(file: Path) -> bool:
+    with file.open("rb") as stream:
+        first = stream.readline(4096)
+    return file.name.lower().startswith("task1_") or bool(re.search(rb"(\s+[-+.\deE]+){9}\s*$", first))
 
 
 def folder_for(dataset: Dataset, is_rotated: bool) -> str | None:

@@ -71,6 +71,8 @@ _decode = msgspec.json.Decoder(list[_Result] | _ResultsAsDataset, strict=False).
 def read_detections(path: str | Path, dataset: Dataset) -> Detections:
     """A COCO results json, or a folder of comp4 or Task 1 files, checked against the ground truth."""
     path = Path(path)
+    if path.is_file() and re.fullmatch(r"(task1_|comp4_det).*\.txt|.*\.zip", path.name.lower()):
+        raise UserError(f"{path}: name a folder that holds a txt file for each class, or a json file")
     try:
         detections = read_class_files(path, dataset) if path.is_dir() else _read_json(path, dataset)
         check_columns(detections, dataset)
@@ -171,7 +173,7 @@ def _follow_images(file: _ResultsAsDataset, dataset: Dataset) -> IdIndex:
                 result.segmentation = encode_mask(
                     as_stored(coco_mask.decode(result.segmentation), turns[image])
                 )  # type: ignore[assignment]
-    return IdIndex((entry["id"], image) for image, entry in paired.items())
+    return images
 
 
 def _classes_of(results: list[_Result], classes: IdIndex, dataset: Dataset) -> NDArray[np.int64]:

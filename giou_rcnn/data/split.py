@@ -1,6 +1,7 @@
 """Choose the images to hold out for validation."""
 
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -19,6 +20,7 @@ from giou_rcnn.errors import UserError
 
 # Roboflow's flipped and recoloured versions of one picture. More than this are pictures that shared a name.
 _AUGMENTED, _MOST_VERSIONS = re.compile(r"([^/]*)\.rf\.[0-9a-f]{32}\.\w+$"), 16
+_FRAME, _FRAMES_TOGETHER = re.compile(r"(.*)\.frame-(\d{6,9})\.\w+"), 100  # as `predict` names them
 
 
 def joined(datasets: Sequence[Dataset]) -> Dataset:
@@ -61,8 +63,9 @@ def choose_held_out(
     """A flag for each image. `keys` give the order of the draw, and `earlier` the flags that must stay."""
     pairs = alike_within(dataset)
     # From a fixed camera, near copies may link nearly all images. Then only copies stay together.
-    for linked in pairs, [pair for pair in pairs if pair.is_copy]:
-        held_out = _stratified(dataset, share, _groups(dataset, linked, keys), earlier)
+    # Likewise a video stays whole unless it is most of the data.
+    for linked, frames in (pairs, sys.maxsize), ([pair for pair in pairs if pair.is_copy], _FRAMES_TOGETHER):
+        held_out = _stratified(dataset, share, _groups(dataset, linked, keys, frames), earlier)
         if share / 2 <= held_out.mean() <= (1 + share) / 2:
             break
     if len(set(held_out[dataset.image_index[dataset.trainable]])) < 2:
@@ -78,7 +81,9 @@ def choose_held_out(
     return held_out
 
 
-def _groups(dataset: Dataset, pairs: Iterable[SharedImage], keys: Sequence[str]) -> list[list[int]]:
+def _groups(
+    dataset: Dataset, pairs: Iterable[SharedImage], keys: Sequence[str], frames: int
+) -> list[list[int]]:
     pictures, versions = DisjointSet(dataset.image_files), defaultdict(list)
     for file in dataset.image_files:
         if found := _AUGMENTED.search(file):
@@ -86,6 +91,10 @@ def _groups(dataset: Dataset, pairs: Iterable[SharedImage], keys: Sequence[str])
     for own in versions.values():
         for file in own if len(own) <= _MOST_VERSIONS else ():
             pictures.merge(own[0], file)
+    clips: dict[tuple[str, int], str] = {}
+    for file in dataset.image_files:
+        if found := _FRAME.fullmatch(file):
+            pictures.merge(clips.setdefault((found[1], int(found[2]) // frames), file), file)
     for pair in pairs:
         pictures.merge(pair.file, pair.other_file)
     groups = defaultdict(list)

@@ -18,12 +18,16 @@ from giou_rcnn.metrics.thresholds import BACKGROUND, best_place, confusion, coun
 Diagnosis = dict[str, Any]
 
 _WORST_IMAGES, _UNLABELLED = 8, 12
+_TIGHT = 0.75  # with few errors, images with a looser box than this are among the worst
 _MOST_BOXES = 300  # of each sort in one image
 _CLASS_CURVE_STEP = 4  # a class's curves have every fourth threshold
 
 
 def diagnose(
-    truth: GroundTruth, detections: Detections, records: Mapping[str, MatchRecord], least_score: float = 0
+    truth: GroundTruth,
+    detections: Detections,
+    records: Mapping[str, MatchRecord],
+    least_score: float | None = None,
 ) -> Diagnosis | None:
     """Of the boxes, at an overlap of 0.5. None if there are no objects. `records` are what `match` gave."""
     table = main_table(records)
@@ -94,11 +98,14 @@ class _Cases:
             np.bincount(own, minlength=self.record.image_count)
             for own in (images[kept & (outcomes.kinds > Kind.EXCUSED)], self.truth.image_index[is_missed])
         )
-        worst = np.argsort(-(wrong + missed), kind="stable")[:_WORST_IMAGES]
+        record, loosest = self.record, np.full(self.record.image_count, np.inf)
+        is_right = (record.partners >= 0) & kept[record.candidates]
+        np.minimum.at(loosest, images[record.candidates[is_right]], record.partner_overlaps[is_right])
+        worst = np.lexsort((loosest, -(wrong + missed)))[:_WORST_IMAGES]
         return [
             self._image(image, np.flatnonzero(kept & (images == image)))
             | {"wrong": int(wrong[image]), "missed": int(missed[image])}
-            for image in worst[(wrong + missed)[worst] > 0].tolist()
+            for image in worst[((wrong + missed > 0) | (loosest < _TIGHT))[worst]].tolist()
         ]
 
     def unlabelled(self) -> list[Diagnosis]:

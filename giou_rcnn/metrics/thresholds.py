@@ -12,6 +12,10 @@ from giou_rcnn.metrics.matching import MatchRecord
 BACKGROUND = -1  # in place of a class
 
 
+# Finer at the top, where a confident model has most of its scores.
+_STEPS = np.r_[np.arange(100) / 100, np.arange(991, 1000) / 1000, np.arange(9991, 10_000) / 10_000]
+
+
 class Counts(NamedTuple):
     """Of the detections that score above each threshold."""
 
@@ -34,11 +38,13 @@ class Counts(NamedTuple):
             }
 
 
-def thresholds_for(scores: NDArray[np.float64], least: float) -> NDArray[np.float64]:
-    """Hundredths from `least`, under which the detector has kept nothing. Some detectors use other ranges."""
-    low, high = scores.min(initial=0), scores.max(initial=1)
-    steps = np.arange(100) / 100
-    return (low + steps * (high - low))[steps >= min(least, 0.99)]
+def thresholds_for(scores: NDArray[np.float64], least: float | None) -> NDArray[np.float64]:
+    """From `least`, under which the detector has kept nothing. By default, just under its lowest score."""
+    low, high = scores.min(initial=0), scores.max(initial=1)  # some detectors use other ranges
+    thresholds = low + _STEPS * (high - low)
+    if least is None:
+        least = thresholds[thresholds < scores.min(initial=high)].max(initial=low)
+    return thresholds[thresholds >= min(least, thresholds[-1])]
 
 
 def counts_by_class(outcomes: Outcomes, record: MatchRecord, thresholds: NDArray[np.float64]) -> Counts:

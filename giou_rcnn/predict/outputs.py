@@ -1,10 +1,8 @@
 """Run a predictor over files, and fill an output folder with its detections and drawings."""
 
-import os
 import sys
-from collections import Counter
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
@@ -14,27 +12,19 @@ from typing import NamedTuple
 from PIL import Image
 from tqdm import tqdm
 
-from giou_rcnn.checkpoint.run_folder import RunFolder
 from giou_rcnn.data.pixel_range import joined
 from giou_rcnn.errors import UserError
 from giou_rcnn.families import family_of
 from giou_rcnn.files import as_text, atomic_write
-from giou_rcnn.outputs import UNFINISHED, Record, locked
+from giou_rcnn.outputs import Record
 from giou_rcnn.predict.detection_files import CocoWriter, CsvWriter, Entry, annotations_of
-from giou_rcnn.predict.frames import Frame, Input, predict_frames, probe
+from giou_rcnn.predict.frames import Frame, as_file, predict_frames, probe
+from giou_rcnn.predict.output_folder import Wanted, claimed
 from giou_rcnn.predict.prediction import Prediction, as_jpeg
 from giou_rcnn.predict.predictor import Predictor, check_batch_size
 from giou_rcnn.predict.sources import DETECTIONS, DRAWINGS, FRAMES, TABLE, Sources
-from giou_rcnn.predict.video import VideoWriter, is_video
+from giou_rcnn.predict.video import VideoWriter
 from giou_rcnn.threads import map_ahead
-
-
-class Wanted(NamedTuple):
-    """Besides detections.json."""
-
-    drawings: bool = True
-    table: bool = False
-    frames: bool = False  # as image files, which labels need
 
 
 @dataclass
@@ -56,17 +46,19 @@ class _Described(NamedTuple):
 
 
 def predict_files(
-    predictor: Predictor, sources: Sources, output: Path, batch_size: int, wanted: Wanted
+    predictor: Predictor, sources: Sources, output: Path, batch_size: int, wanted: Wanted, frame_step: int = 1
 ) -> Outcome:
     check_batch_size(batch_size)
+    if frame_step < 1:
+        raise UserError(f"--frame-step must be 1 or more, not {frame_step}")
     inputs, record = list(map_ahead(probe, sources.files, 8)), Record(output, "predict")
     predictor.suit_range_to(joined(each.header.value_span for each in inputs))
-    predictions = predict_frames(predictor, inputs, batch_size)
+    predictions = predict_frames(predictor, inputs, batch_size, frame_step)
     described = map_ahead(lambda item: _describe(*item, record, wanted), predictions, batch_size)
     outcome = Outcome(
         skipped=[{"file_name": as_text(path), "reason": "not an image"} for path in sources.others]
     )
-    with _claimed(record, inputs, wanted), ExitStack() as files:
+    with claimed(record, inputs, wanted), ExitStack() as files:
         coco = CocoWriter(
             files.enter_context(atomic_write(output / DETECTIONS)),
             files.enter_context(TemporaryFile(dir=output)),
@@ -75,7 +67,7 @@ def predict_files(
         if wanted.table:
             is_rotated = family_of(predictor.cfg).is_rotated
             writers.append(CsvWriter(files.enter_context(atomic_write(output / TABLE)), is_rotated))
-        total = sum(each.header.pages for each in inputs)
+        total = sum(-(-each.header.pages // frame_step) for each in inputs)
         filmed = files.enter_context(closing(_with_videos_written(described, record)))
         for _, image, annotations, _ in tqdm(filmed, total=total, unit="image", disable=None):
             if "error" in image:
@@ -106,9 +98,10 @@ def _describe(frame: Frame, prediction: Prediction | UserError, record: Record, 
     if header.orientation != 1:
         image["orientation"] = header.orientation
     if wanted.frames and number is not None:
-        name = f"{_frames_folder(frame.input)}/{file.drawing.stem}_{number:06d}.jpg"
+        ending, content = as_file(frame, prediction.image)
+        name = f"{FRAMES / file.drawing.relative_to(DRAWINGS).with_suffix('')}{ending}"
         record.refuse_foreign([name] * (record.folder / name).exists())
-        record.write(name, as_jpeg(Image.fromarray(prediction.image)))
+        record.write(name, content)
         image["file_name"] = as_text((record.folder / name).absolute())
     picture = prediction.draw() if wanted.drawings else None
     if picture and frame.seconds is None:
@@ -117,10 +110,6 @@ def _describe(frame: Frame, prediction: Prediction | UserError, record: Record, 
     elif picture:
         image["drawing"] = as_text(file.drawing)
     return _Described(frame, image, annotations_of(prediction), picture)
-
-
-def _frames_folder(source: Input) -> Path:
-    return FRAMES / source.file.drawing.relative_to(DRAWINGS).parent
 
 
 def _with_videos_written(described: Iterator[_Described], record: Record) -> Generator[_Described]:
@@ -152,45 +141,3 @@ def _other_sections(predictor: Predictor, outcome: Outcome) -> Entry:
             **tiling,
         },
     }
-
-
-def check_output_folder(folder: Path) -> None:
-    if folder.exists() and not folder.is_dir():
-        raise UserError(f"{folder} is a file; --output takes a folder")
-    if RunFolder(folder).is_used():
-        raise UserError(
-            f"{folder} holds a training run. Choose another --output, such as {folder / 'predicted'}"
-        )
-    if os.path.lexists(folder / DETECTIONS):
-        raise UserError(
-            f"{folder / DETECTIONS} exists. Choose another --output, or delete the earlier prediction."
-        )
-
-
-@contextmanager
-def _claimed(record: Record, inputs: Sequence[Input], wanted: Wanted) -> Iterator[None]:
-    folder, finished = record.folder, [DETECTIONS, *[TABLE] * wanted.table]
-    with locked(folder):
-        check_output_folder(folder)
-        entries = record.entries()
-        drawings = [str(drawing) for each in inputs if wanted.drawings for drawing in each.drawings]
-        for name, count in Counter(drawings).most_common(1):
-            if count > 1:
-                raise UserError(f"A page and an image would both be drawn as {name}. Rename that image.")
-        was_interrupted = entries.get(DETECTIONS) == UNFINISHED
-        left = [
-            name for name in entries if was_interrupted and name.startswith((f"{DRAWINGS}/", f"{FRAMES}/"))
-        ]
-        replaced = {(folder / name).resolve() for name in drawings + left}
-        if own := replaced & {each.file.path.resolve() for each in inputs}:
-            raise UserError(f"{own.pop()} is an input. Choose another --output.")
-        record.refuse_foreign(drawings)
-        has_frames = wanted.frames and any(
-            each.header.pages > 1 or is_video(each.file.path) for each in inputs
-        )
-        record.claim([*finished, *[DRAWINGS] * wanted.drawings, *[FRAMES] * has_frames])
-        for path in {folder / name for name in left} - set(record.foreign(left)):
-            path.unlink(missing_ok=True)
-        yield
-        for name in finished:
-            record.finish(name)

@@ -37,6 +37,8 @@ class Prediction:
 
     def __getitem__(self, chosen: Any) -> "Prediction":
         """By flags, positions, a slice or one position."""
+        if isinstance(chosen, bool):  # as `labels == "cat"` gives, since that is a list
+            raise TypeError('Give a flag for each detection, such as np.array(prediction.labels) == "cat"')
         rows = np.atleast_1d(np.arange(len(self))[chosen])
         return Prediction(
             self.image,

@@ -4,7 +4,7 @@ import itertools
 import math
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -51,10 +51,10 @@ class Predictor:
         self,
         run: str | os.PathLike[str],
         min_score: float | None = None,
-        overrides: Sequence[Any] = (),
+        overrides: Sequence[Any] | Mapping[str, Any] = (),
         *,
         config_file: str | os.PathLike[str] = "",
-        tile: bool | int = False,
+        tile: bool | int | None = False,
         tile_overlap: float = OVERLAP,
     ) -> None:
         """`min_score` is by default the run's own. `tile` is a side, or True for the training size."""
@@ -70,8 +70,8 @@ class Predictor:
         self.usual_size = (
             self.cfg.GIOU.IMAGE_SIZE or [self.cfg.INPUT.MIN_SIZE_TEST or self.cfg.INPUT.MAX_SIZE_TEST] * 2
         )
-        height, width = self.usual_size if tile is True else (tile, tile)
-        self.tiling = None if tile is False else Tiling(height, width, tile_overlap)
+        height, width = self.usual_size if tile is True else (tile or 0,) * 2
+        self.tiling = None if tile is False or tile is None else Tiling(height, width, tile_overlap)
         self.pixel_range: PixelRange | None = tuple(self.cfg.GIOU.PIXEL_RANGE) or None
         self._range_is_named = "GIOU.PIXEL_RANGE" in named
         self.class_names: list[str] = self.cfg.GIOU.CLASS_NAMES
@@ -92,7 +92,7 @@ class Predictor:
         self._min_score = value
         for module in self.model.modules():
             if hasattr(module, "test_score_thresh"):
-                module.test_score_thresh = value
+                module.test_score_thresh = value * (WEAKEST_PART if self.tiling else 1)
 
     def suit_range_to(self, span: PixelRange | None) -> None:
         """Given the least and greatest value of all the 16-bit or float images to come."""
@@ -114,7 +114,8 @@ class Predictor:
 
     def shrinks_too_much(self, height: int, width: int) -> bool:
         """Whether such an image is so much larger than the training images that it may need tiles."""
-        return not self.tiling and height * width > _FAR_LARGER**2 * math.prod(self.usual_size)
+        margin = _FAR_LARGER * (1 if self.cfg.GIOU.IMAGE_SIZE else 2)  # a guessed size is often too small
+        return not self.tiling and height * width > margin**2 * math.prod(self.usual_size)
 
     def __call__(self, image: ImageSource) -> Prediction:
         """Detect in a file, a PIL image or an RGB array."""
@@ -149,19 +150,15 @@ class Predictor:
 
     def _in_tiles(self, pixels: NDArray[np.uint8], batch_size: int) -> Prediction:
         assert self.tiling
-        windows, min_score, found = self.tiling.windows(*pixels.shape[:2]), self.min_score, []
+        windows, found = self.tiling.windows(*pixels.shape[:2]), []
         tiles = (pixels[top:bottom, left:right] for left, top, right, bottom in windows.reshape(-1, 4))
-        self.min_score = WEAKEST_PART * min_score
-        try:
-            each = self._in_batches(tiles, batch_size)
-            for own in tqdm(each, total=windows.size // 4, leave=False, unit="tile", disable=None, delay=2):
-                if isinstance(own, UserError):
-                    raise own
-                found.append(replace(own, image=pixels))  # so that the tile's own pixels are freed
-        finally:
-            self.min_score = min_score
+        each = self._in_batches(tiles, batch_size)
+        for own in tqdm(each, total=windows.size // 4, leave=False, unit="tile", disable=None, delay=2):
+            if isinstance(own, UserError):
+                raise own
+            found.append(replace(own, image=pixels))  # so that the tile's own pixels are freed
         whole = stitched(pixels, windows, found)
-        return whole[whole.scores > min_score]
+        return whole[whole.scores > self.min_score]
 
     def _in_batches(self, images: Iterable[ImageSource], batch_size: int) -> Iterator[Prediction | UserError]:
         # Kernels follow the batch's size, and in bf16 the rounding shows. A CPU gains little by batches.

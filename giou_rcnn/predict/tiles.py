@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -122,22 +121,23 @@ def _links(
     """Pairs from two tiles that seem to be one object, with how sure that is."""
     import shapely
 
-    flat = windows.reshape(-1, 4)
-    rows = [np.arange(*ends) for ends in pairwise(np.searchsorted(tiles, np.arange(len(flat) + 1)))]
-    areas = shapely.box(*flat.T)
-    for one, other in shapely.STRtree(areas).query(areas).T.tolist():
-        if one >= other or not len(rows[one]) or not len(rows[other]):
-            continue
-        low, high = np.maximum(flat[one, :2], flat[other, :2]), np.minimum(flat[one, 2:], flat[other, 2:])
-        first, second = (parts.boxes[rows[tile]].reshape(-1, 2, 2).clip(low, high) for tile in (one, other))
-        first = first[:, None]
-        shared = np.minimum(first[..., 1, :], second[:, 1]) - np.maximum(first[..., 0, :], second[:, 0])
-        shared = shared.clip(min=0).prod(axis=2)
-        union = sum((side[..., 1, :] - side[..., 0, :]).prod(axis=-1) for side in (first, second)) - shared
-        alike = (shared > _AGREEMENT * union) & (parts.classes[rows[one], None] == parts.classes[rows[other]])
-        for i, j in np.argwhere(alike).tolist():
-            pair = rows[one][i], rows[other][j]
-            yield shared[i, j] / union[i, j] * parts.scores[list(pair)].min(), *pair
+    if parts.rotated_boxes is None:
+        shapes = shapely.box(*parts.boxes.T)
+    else:
+        shapes = shapely.polygons(corners_of(parts.rotated_boxes.astype(np.float64)))
+    first, second = shapely.STRtree(shapes).query(shapes)
+    could_be = (tiles[first] < tiles[second]) & (parts.classes[first] == parts.classes[second])
+    first, second = first[could_be], second[could_be]
+    own, other = windows.reshape(-1, 4)[tiles[first]], windows.reshape(-1, 4)[tiles[second]]
+    low = np.maximum(own[:, :2], other[:, :2])
+    seen_by_both = shapely.box(*low.T, *np.minimum(own[:, 2:], other[:, 2:]).clip(min=low).T)
+    one, another = (shapely.intersection(shapes[side], seen_by_both) for side in (first, second))
+    shared = shapely.area(shapely.intersection(one, another))
+    agreement = shared / (shapely.area(one) + shapely.area(another) - shared).clip(min=1e-9)
+    sureness = agreement * np.minimum(parts.scores[first], parts.scores[second])
+    return zip(
+        *(column[agreement > _AGREEMENT].tolist() for column in (sureness, first, second)), strict=True
+    )
 
 
 def _groups(parts: Prediction, windows: NDArray[np.int64], tiles: NDArray[np.intp]) -> list[NDArray[np.intp]]:

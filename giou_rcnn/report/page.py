@@ -31,6 +31,6 @@ def without_folder(value: str) -> str:
 def with_data_folder(labels: str) -> str:
     """`train.json` alone tells a colleague little, and a whole path tells them too much."""
     path = Path(labels)
-    generic = ("annotations", "imagesets", "main", "train", "")
+    generic = ("annotations", "imagesets", "main", "train", "split", "")
     folder = next((parent.name for parent in path.parents if parent.name.lower() not in generic), None)
     return f"{folder} ({path.name})" if folder else path.name

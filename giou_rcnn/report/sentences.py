@@ -7,6 +7,7 @@ from giou_rcnn.data.messages import first_few
 from giou_rcnn.metrics.diagnosis import Diagnosis
 
 _FEW_OBJECTS = 100
+_ALREADY_CUT = 0.1
 
 
 class Error(NamedTuple):
@@ -58,7 +59,7 @@ def verdict(scores: Mapping[str, float], diagnosis: Diagnosis) -> list[str]:
     sentences = [
         f"It finds {diagnosis['recall']:.0f}% of the objects, and {diagnosis['precision']:.0f}% of its "
         "detections are right.",
-        f"That is with a score threshold of {diagnosis['threshold']:.3g}, which is the one to use: it gives "
+        f"That is with a score threshold of {diagnosis['threshold']:.4g}, which is the one to use: it gives "
         f"the best F1, {diagnosis['f1']:.0f}%. Over all thresholds, AP is {scores['AP']:.1f} and AP50 is "
         f"{scores['AP50']:.1f}.",
     ]
@@ -86,6 +87,11 @@ def cautions(results: Mapping[str, Any]) -> list[str]:
         each["name"] for each in classes if each["best_threshold"] is not None and not each["recall"]
     ]:
         lines.append(f"These classes are found only at a lower threshold: {first_few(silenced)}.")
+    if (lowest := results["diagnosis"]["curves"]["threshold"][0]) > _ALREADY_CUT:
+        lines.append(
+            f"No detection scores under {lowest:.4g}. If lower ones were dropped, AP is too low and a lower "
+            "threshold may be better: score all detections above 0.05."
+        )
     if objects < _FEW_OBJECTS:
         lines.append(f"These figures rest on only {objects} labelled object(s), so they are rough.")
     return lines

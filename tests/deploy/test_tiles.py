@@ -10,7 +10,7 @@ from PIL import Image
 from giou_rcnn import Predictor
 from giou_rcnn.cli import main
 from giou_rcnn.data.masks import Patch
-from giou_rcnn.data.rotation import as_rotated
+from giou_rcnn.data.rotation import as_rotated, extents_of
 from giou_rcnn.export.check import probe_image
 from giou_rcnn.metrics.arrays import corners_to_boxes
 from giou_rcnn.predict.prediction import Prediction
@@ -70,3 +70,14 @@ def test_a_large_image_gets_a_note_or_tiles_of_the_training_size(train, tmp_path
     assert "tiles of 64x64" in out and "--tile" not in err
     assert len(json.loads((tmp_path / "tiled/detections.json").read_text())["annotations"]) > 100
     assert predict("bad", "--tile-size", 0) == predict("bad", "--tile-overlap", 1) == 1
+
+
+def test_parallel_boxes_from_two_tiles_stay_two():
+    def found(*box):
+        x, y, width, height = extents_of(np.array([box], float))[0]
+        columns = np.float32([[x, y, x + width, y + height]]), np.float32([0.9]), np.zeros(1, int)
+        return Prediction(None, *columns, ["ship"], None, np.float32([box]))
+
+    windows = Tiling(400, 400, 0.3).windows(400, 640)
+    assert len(stitched(None, windows, [found(317, 197, 70, 6, 45), found(83, 203, 70, 6, 45)])) == 2
+    assert len(stitched(None, windows, [found(317, 197, 70, 6, 45), found(78, 197, 70, 6, 45)])) == 1

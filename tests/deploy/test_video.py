@@ -14,6 +14,7 @@ from giou_rcnn import Predictor
 from giou_rcnn.cli import main
 from giou_rcnn.data import read_dataset
 from giou_rcnn.data.images import read_pages
+from giou_rcnn.data.split import choose_held_out
 from giou_rcnn.export.check import probe_image
 from giou_rcnn.predict.video import read_frames
 
@@ -132,3 +133,22 @@ def test_the_table_has_a_row_for_each_detection_and_no_formula(predict, save_mod
         assert (row["file_name"], row["class"]) == ("'=clip.mov", "'" + each["category_name"])
         assert int(row["frame"]) == each["image_id"] - 1
         assert float(row["xmax"]) == pytest.approx(each["bbox"][0] + each["bbox"][2], abs=0.01)
+
+
+def test_deep_pages_keep_their_values_as_labelled_images(predict, tmp_path):
+    pages = [picture[..., 0].astype(np.uint16) * 9 for picture in frames(3)]
+    cv2.imwritemulti(str(tmp_path / "deep.tif"), pages)
+    predict(tmp_path / "deep.tif", "--format", "coco", "--frame-step", 2)
+    saved = [np.asarray(Image.open(file)) for file in read_dataset(tmp_path / "out/coco").image_files]
+    np.testing.assert_array_equal(saved, pages[::2])
+
+
+def test_the_frames_of_one_video_stay_on_one_side_of_a_split(predict, tmp_path):
+    random = np.random.default_rng(0)
+    clips = [
+        film(tmp_path / f"{name}.mov", random.integers(0, 256, (4, 48, 64, 3), np.uint8)) for name in "abcde"
+    ]
+    predict(*clips, "--format", "coco")
+    labels = read_dataset(tmp_path / "out/coco")
+    held_out = choose_held_out(labels, 0.2, list(map(str, random.permutation(20))), [None] * 20)
+    assert set(held_out.reshape(5, 4).sum(axis=1).tolist()) == {0, 4}

@@ -93,6 +93,8 @@ def test_the_threshold_has_the_best_f1_of_pycocotools_matches(real):
     classes = np.concatenate([[each["category_id"]] * len(each["dtScores"]) for each in images])
     objects = Counter(each["category_id"] for each in labels.anns.values())
 
+    diagnosis = diagnosed(*real[1:])
+
     def f1_at(threshold):
         kept = [(scores > threshold) & (classes == category) for category in objects]
         own = [
@@ -100,9 +102,7 @@ def test_the_threshold_has_the_best_f1_of_pycocotools_matches(real):
         ]
         return np.average(own, weights=list(objects.values()))
 
-    f1 = [f1_at(hundredths / 100) for hundredths in range(100)]
-
-    diagnosis = diagnosed(*real[1:])
+    f1 = list(map(f1_at, diagnosis["curves"]["threshold"]))
     assert diagnosis["curves"]["f1"] == pytest.approx(f1, abs=0.01)
     assert diagnosis["f1"] == pytest.approx(max(f1))
     assert diagnosis["precision"] == pytest.approx(100 * right[scores > diagnosis["threshold"]].mean())
@@ -133,9 +133,28 @@ def test_one_scene_with_each_mistake():
 
 
 @pytest.mark.parametrize(
-    ("scores", "least", "low", "high"), [([90, 30], 0, 30, 90), ([0.07, 0.01], 0.05, 0.05, 0.07)]
+    ("scores", "least", "low", "high"),
+    [
+        ([90, 30], 0, 30, 90),
+        ([0.9996, 0.9993], 0, 0.9993, 0.9996),
+        ([0.99, 0.975], None, 0.975, 0.99),
+        ([0.07, 0.01], 0.05, 0.05, 0.07),
+    ],
 )
 def test_the_threshold_lies_where_the_detector_has_scores(scores, least, low, high):
     found = {"boxes": [square(0), square(50)], "labels": [0, 0], "scores": scores}
     columns = from_arrays([{"boxes": [square(0)], "labels": [0]}], [found])
     assert low <= diagnosed(*columns, least_score=least)["best_threshold"] < high
+
+
+def test_detections_that_were_cut_get_no_threshold_far_under_them():
+    found = {"boxes": [square(0), square(20)], "labels": [0, 0], "scores": [0.98, 0.975]}
+    assert diagnosed(*from_arrays([found], [found]))["best_threshold"] == 0.97
+
+
+def test_the_threshold_does_not_drop_a_class_with_low_scores():
+    """Pooled over both, F1 would be highest above the dogs' scores."""
+    targets = {"boxes": [square(20 * place) for place in range(8)], "labels": [0] * 4 + [1] * 4}
+    found = {"boxes": [square(20 * place) for place in range(20)], "labels": [0] * 4 + [1] * 16}
+    diagnosis = diagnosed(*from_arrays([targets], [found | {"scores": [0.9] * 4 + [0.4] * 16}]))
+    assert [each["recall"] for each in diagnosis["classes"]] == [100, 100]

@@ -153,3 +153,20 @@ def test_an_exif_turn_is_undone(orientation):
     box = [90, 60, 100, 30, 25]
     expected = as_stored(drawn(box, 140, 200), orientation)
     assert (drawn(stored_rotated_box(box, orientation, 200, 140), 200, 140) != expected).sum() < 100
+
+
+def test_task_1_files_as_people_save_them(bars, tmp_path):
+    truth = read_dataset(bars / "val")
+    write_class_files(tmp_path, found := noisy(truth), truth)
+    lines = [line.split() for line in (tmp_path / "Task1_bar.txt").read_text().splitlines()]
+
+    def read(name, change):
+        (folder := tmp_path / str(len(list(tmp_path.iterdir())))).mkdir()
+        (folder / name).write_text("".join(" ".join(change(line)) + "\r\n" for line in lines))
+        return evaluate(truth, read_detections(folder, truth))["rbox"]["AP"]
+
+    assert read("bar.txt", lambda line: [line[0] + ".png", *line[1:]]) == evaluate(truth, found)["rbox"]["AP"]
+    with pytest.raises(UserError, match="do not go round a box"):
+        read("Task1_bar.txt", lambda line: [line[0], *line[2:], line[1]])
+    with pytest.raises(UserError, match="name a folder"):
+        read_detections(tmp_path / "Task1_bar.txt", truth)

@@ -20,7 +20,8 @@ from giou_rcnn.engine.devices import tune_own_process
 from giou_rcnn.loading.catalog import load_dataset
 from giou_rcnn.metrics import evaluate_arrays
 from giou_rcnn.plugin.registration import register
-from giou_rcnn.predict.outputs import Wanted, predict_files
+from giou_rcnn.predict.output_folder import Wanted
+from giou_rcnn.predict.outputs import predict_files
 from giou_rcnn.predict.prediction import Prediction
 from giou_rcnn.predict.predictor import Predictor
 from giou_rcnn.predict.sources import find_sources
