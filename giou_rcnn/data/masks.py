@@ -1,5 +1,6 @@
 """Instance masks, checked once and kept as JSON text, which takes a fifth of the memory of lists."""
 
+import math
 import re
 from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
@@ -91,9 +92,9 @@ def _compressed(rle: _Rle) -> dict[str, Any]:
     # pycocotools trusts the runs, and returns uninitialised memory where they fall short.
     height, width = rle.size
     if isinstance(rle.counts, str):
-        from giou_rcnn.data.run_lengths import count_pixels  # numba takes a while to load
+        from giou_rcnn.data.run_lengths import Runs  # numba takes a while to load
 
-        covered = int(count_pixels([rle.counts]).sum())
+        covered = int(Runs([rle.counts]).pixels[0])
     else:
         covered = sum(rle.counts)
     if covered != height * width or not rle.counts:
@@ -114,8 +115,10 @@ def mask_box(mask: Any) -> NDArray[np.float64]:
     """The (x, y, width, height) around a mask."""
     if isinstance(mask, dict):
         return coco_mask.toBbox(mask)
-    points = np.concatenate(mask).reshape(-1, 2)
-    return np.concatenate([points.min(axis=0), np.ptp(points, axis=0)])
+    xs, ys = ([value for polygon in mask for value in polygon[axis::2]] for axis in (0, 1))
+    if math.isnan(sum(xs) + sum(ys)):  # which `min` would pass over
+        return np.full(4, np.nan)
+    return np.array([left := min(xs), top := min(ys), max(xs) - left, max(ys) - top], np.float64)
 
 
 def outer_points(mask: Any) -> NDArray[np.float64]:

@@ -1,77 +1,79 @@
 """Areas and overlaps of masks, on COCO's run-length encoding."""
 
-from collections import defaultdict
 from collections.abc import Sequence
-from itertools import pairwise
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from pycocotools import mask as rle
 
-from giou_rcnn.data.columns import GroundTruth
-from giou_rcnn.data.run_lengths import count_pixels
+from giou_rcnn.data.columns import Detections, GroundTruth
+from giou_rcnn.data.run_lengths import Runs
 from giou_rcnn.errors import UserError
-from giou_rcnn.metrics.overlaps import LEAST_OVERLAP, Pairs
+from giou_rcnn.metrics.overlaps import LEAST_OVERLAP, Pairs, box_pairs
 from giou_rcnn.metrics.ranking import Ranking
 
 
-def encode_masks(masks: Sequence[Any], image_index: NDArray, truth: GroundTruth) -> tuple[list[Any], NDArray]:
-    """Each mask as a compressed RLE of its image's size, and its area."""
+def encode_masks(masks: Sequence[Any], image_index: NDArray, truth: GroundTruth) -> Runs:
     if truth.image_sizes is None:
         raise UserError("scoring masks needs the ground truth's image_sizes")
-    sizes = truth.image_sizes.tolist()
-    encoded = []
+    sizes, counts = list(map(tuple, truth.image_sizes.tolist())), []
     for mask, image in zip(masks, image_index.tolist(), strict=True):
-        if isinstance(mask, dict) and list(mask["size"]) != sizes[image]:
+        is_rle = isinstance(mask, dict)
+        if is_rle and tuple(mask["size"]) != sizes[image]:
             raise UserError(
                 f"a mask on image {truth.image_ids[image]!r} has height and width {list(mask['size'])}, "
-                f"but the image has {sizes[image]}"
+                f"but the image has {list(sizes[image])}"
             )
-        encoded.append(_compress(mask, *sizes[image]))
+        is_ready = is_rle and isinstance(mask["counts"], str)
+        counts.append((mask if is_ready else _compress(mask, *sizes[image]))["counts"])
 
-    pixels = count_pixels([mask["counts"] for mask in encoded])
-    # pycocotools never returns from comparing masks whose runs add up differently.
-    damaged = image_index[pixels.sum(axis=0) != truth.image_sizes.prod(axis=1)[image_index]]
-    if len(damaged):
-        raise UserError(
-            f"the counts of a mask on image {truth.image_ids[damaged[0]]!r} do not fill the image"
-        )
-    return encoded, pixels[1].astype(np.float64)
+    runs = Runs(counts)
+    for image in image_index[runs.pixels != truth.image_sizes.prod(axis=1)[image_index]][:1]:
+        raise UserError(f"the counts of a mask on image {truth.image_ids[image]!r} do not fill the image")
+    return runs
 
 
 def mask_pairs(
-    truth: GroundTruth,
-    crowd: NDArray[np.bool_],
-    maskless: NDArray[np.bool_],
-    masks: Sequence[Any],
-    ranking: Ranking,
-) -> Pairs:
-    assert truth.masks is not None
-    object_masks, _ = encode_masks(truth.masks, truth.image_index, truth)
-    objects_of: list[dict[int, list[int]]] = [defaultdict(list) for _ in truth.class_names]
-    for target, (category, image) in enumerate(np.c_[truth.class_index, truth.image_index].tolist()):
-        objects_of[category][image].append(target)
+    truth: GroundTruth, crowd: NDArray[np.bool_], detections: Detections, ranking: Ranking
+) -> tuple[Pairs, NDArray[np.float64], NDArray[np.bool_]]:
+    """The pairs, the detections' areas, and which objects have no mask."""
+    assert truth.masks is not None and detections.masks is not None
+    object_masks = list(truth.masks)
+    maskless = np.array([not mask for mask in object_masks], bool)
+    found, labelled = (
+        encode_masks(detections.masks, detections.image_index, truth),
+        encode_masks(object_masks, truth.image_index, truth),
+    )
+    # Masks can meet only if their stretches of pixel numbers do, and those are boxes of one row.
+    near = box_pairs(replace(truth, boxes=_stretches(labelled)), crowd, _stretches(found), ranking, 1e-300)
+    rows, objects = ranking.rows[near.detections], near.objects
+    shared, own = found.shared(rows, labelled, objects), found.areas[rows]
+    iou = shared / np.where(crowd[objects], own, own + labelled.areas[objects] - shared).clip(min=1)
+    parts = [(near.detections, objects, iou)]
+    if maskless.any():  # a detection that fits such an object's box is excused
+        assert truth.image_sizes is not None
+        sizes = truth.image_sizes[detections.image_index].tolist()
+        boxes = [
+            rle.toBbox(_compress(mask, *size)) for mask, size in zip(detections.masks, sizes, strict=True)
+        ]
+        fitting = box_pairs(truth, crowd, np.reshape(boxes, (-1, 4)), ranking)
+        parts.append((fitting.detections, fitting.objects, 1.0 * maskless[fitting.objects]))
 
-    found = [(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0))]
-    for objects_in, (start, end) in zip(objects_of, pairwise(ranking.class_starts), strict=True):
-        detections_in = defaultdict(list)
-        for detection, image in enumerate(ranking.images[start:end].tolist(), int(start)):
-            if image in objects_in:
-                detections_in[image].append(detection)
-        for image, detections in detections_in.items():
-            objects = objects_in[image]
-            detected = [masks[row] for row in ranking.rows[detections].tolist()]
-            iou = np.asarray(rle.iou(detected, [object_masks[i] for i in objects], crowd[objects].tolist()))
-            if (bare := maskless[objects]).any():  # a detection that fits such an object's box is excused
-                fit = rle.iou(rle.toBbox(detected), truth.boxes[objects][bare], crowd[objects][bare].tolist())
-                iou[:, bare] = np.asarray(fit) >= LEAST_OVERLAP
-            rows, columns = np.nonzero(iou >= LEAST_OVERLAP)
-            found.append((np.array(detections)[rows], np.array(objects)[columns], iou[rows, columns]))
+    paired, objects, iou = map(np.concatenate, zip(*parts, strict=True))
+    order = np.lexsort((objects, paired))
+    order = order[iou[order] >= LEAST_OVERLAP]
+    return (
+        Pairs(paired[order], objects[order], {"segm": iou[order]}),
+        found.areas.astype(np.float64),
+        maskless,
+    )
 
-    paired, targets, overlaps = map(np.concatenate, zip(*found, strict=True))
-    order = np.argsort(paired, kind="stable")
-    return Pairs(paired[order], targets[order], {"segm": overlaps[order]})
+
+def _stretches(runs: Runs) -> NDArray[np.float64]:
+    ones = np.ones(len(runs.first))
+    return np.column_stack([runs.first, 0 * ones, runs.end - runs.first, ones])
 
 
 def _compress(mask: Any, height: int, width: int) -> Any:

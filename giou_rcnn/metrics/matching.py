@@ -1,7 +1,7 @@
 """Which detections are right and which wrong: the record behind AP, the bootstrap and the reports."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from giou_rcnn.data.columns import Detections, GroundTruth, check_columns
 from giou_rcnn.errors import UserError
 from giou_rcnn.jit import compiled
-from giou_rcnn.metrics.masks import encode_masks, mask_pairs
+from giou_rcnn.metrics.masks import mask_pairs
 from giou_rcnn.metrics.overlaps import Pairs, box_pairs
 from giou_rcnn.metrics.protocols import (
     ALL_THRESHOLDS,
@@ -116,10 +116,7 @@ def _geometries(
     if (boxes := detections.boxes) is not None:
         yield box_pairs(truth, crowd, boxes, ranking), boxes[:, 2] * boxes[:, 3], np.zeros_like(crowd)
     if detections.masks is not None and truth.masks is not None:
-        masks, areas = encode_masks(detections.masks, detections.image_index, truth)
-        object_masks = list(truth.masks)
-        maskless = np.array([not mask for mask in object_masks], bool)
-        yield mask_pairs(replace(truth, masks=object_masks), crowd, maskless, masks, ranking), areas, maskless
+        yield mask_pairs(truth, crowd, detections, ranking)
 
 
 def _assign(

@@ -24,7 +24,7 @@ VOC_CLASSES = (
     *("dog", "horse", "motorbike", "person", "pottedplant", "sheep", "sofa", "train", "tvmonitor"),
 )
 _CORNER_TAGS, _ROTATED_TAGS = ("xmin", "ymin", "xmax", "ymax"), ("cx", "cy", "w", "h", "angle")
-LOSES = "crowds", "masks", "angles", "empty classes"
+LOSES = "crowds", "masks", "empty classes"
 _FLAGS = {"": False, "unspecified": False, "false": False, "no": False, "true": True, "yes": True}
 
 

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from giou_rcnn.data.columns import has_turned_boxes
 from giou_rcnn.data.dataset import Dataset
 from giou_rcnn.data.identity import parts_of
 from giou_rcnn.data.masks import NO_MASK, RLE, decode_mask, mask_box
@@ -118,10 +117,6 @@ def what_is_lost(dataset: Dataset, kinds: Collection[str]) -> list[str]:
         ),
         "mask boxes": ("objects with a mask lose their own box, and take its extent", masked.sum()),
         "rotation": ("rotated boxes become polygons", single.sum() * (dataset.rotated_boxes is not None)),
-        "angles": (
-            "rotated boxes become the upright ones around them",
-            single.sum() * has_turned_boxes(dataset),
-        ),
         "empty classes": (
             "classes without objects are left out",
             len(dataset.class_names) - len(set(dataset.class_index[single])),
