@@ -16,7 +16,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.evaluation_inputs import generate
+from benchmarks.evaluation_inputs import HEIGHT, WIDTH, generate
 
 OURS = "giou-rcnn"
 PEERS = {  # the modules of each peer's COCO class and evaluator class, and the latter's name
@@ -24,7 +24,7 @@ PEERS = {  # the modules of each peer's COCO class and evaluator class, and the 
     "faster-coco-eval": ("faster_coco_eval", "faster_coco_eval", "COCOeval_faster"),
     "pycocotools": ("pycocotools.coco", "pycocotools.cocoeval", "COCOeval"),
 }
-CASES = ("real", "boxes", "masks", "process", "bootstrap", "scale")
+CASES = ("real", "boxes", "masks", "process", "report", "bootstrap", "scale")
 VAL2017_IMAGES = 5000
 PEER_PROCESS = """
 import sys
@@ -94,6 +94,8 @@ def _run_case(case: str, args: argparse.Namespace) -> None:
         contest("Masks, 1,000 images", generated(1000, masks=True), "segm", args.peers)
     elif case == "process":
         _report_processes(generated(VAL2017_IMAGES), args)
+    elif case == "report":
+        _time_report(generated(VAL2017_IMAGES))
     elif case == "bootstrap":
         files = generated(VAL2017_IMAGES, models=2)
         print("\nTwo models compared, from files, val2017's size")
@@ -189,3 +191,25 @@ def _report_processes(files: list[Path], args: argparse.Namespace) -> None:
     if "faster-coco-eval" in args.peers:
         peer = min(seconds(["-c", PEER_PROCESS]) for _ in range(2))
         print(f"faster-coco-eval: {peer:.2f} s, {peer / min(later):.2f}x ours")
+
+
+def _time_report(files: list[Path]) -> None:
+    """Every image is noise, which makes the largest pictures."""
+    from PIL import Image
+
+    with tempfile.TemporaryDirectory() as scratch:
+        noise, report = Path(scratch, "noise"), Path(scratch, "report.html")
+        Image.effect_noise((WIDTH, HEIGHT), 60).convert("RGB").save(noise, "JPEG")
+        for number in range(VAL2017_IMAGES):
+            Path(scratch, f"{number}.jpg").hardlink_to(noise)
+        arguments = [
+            "-m",
+            "giou_rcnn",
+            "evaluate",
+            *map(str, [*files, "--images", scratch, "--report", report]),
+        ]
+        for turn in "First", "Second":
+            start = time.perf_counter()
+            subprocess.run([sys.executable, *arguments], check=True, stdout=subprocess.DEVNULL)
+            seconds, size = time.perf_counter() - start, report.stat().st_size / 1e6
+            print(f"{turn} report, whole process, val2017's size: {seconds:.1f} s, {size:.1f} MB")
