@@ -60,7 +60,7 @@ def count_frames(path: Path) -> int:
 def read_frames(path: Path) -> Iterator[tuple[float, NDArray[np.uint8]]]:
     """Seconds from the start, and RGB pixels turned upright as a player would show them."""
     with _opened(path) as stream:
-        if stream.width * stream.height > limits.MAX_PIXELS:
+        if stream.codec_context.width * stream.codec_context.height > limits.MAX_PIXELS:
             raise UserError(f"{path}: is over the limit of {limits.MAX_PIXELS:,} pixels.")
         period, seconds, end = 1 / float(stream.guessed_rate or _USUAL_RATE), -1.0, 0.0
         for frame in stream.container.decode(stream):
@@ -82,10 +82,9 @@ class VideoWriter:
 
         self._container = av.open(file, "w", "mp4")
         self._stream = self._container.add_stream("libx264", options={"preset": "superfast", "crf": "21"})
-        self._stream.width, self._stream.height = (
-            side + side % 2 for side in size
-        )  # the codec needs even ones
-        self._stream.pix_fmt, self._stream.codec_context.time_base = "yuv420p", _TICK
+        codec = self._stream.codec_context
+        codec.width, codec.height = (side + side % 2 for side in size)  # it needs even ones
+        codec.pix_fmt, codec.time_base = "yuv420p", _TICK
         self._ticks, self._gap = -1, 1
 
     def add(self, seconds: float, picture: Image.Image) -> None:

@@ -28,8 +28,8 @@ def frames(count, height=51, width=70):
 def film(path, pictures, codec="png", turn=0):
     with av.open(path, "w") as container:
         stream = container.add_stream(codec, rate=10)
-        stream.height, stream.width, _ = pictures[0].shape
-        stream.pix_fmt = "rgb24" if codec == "png" else "yuv420p"
+        stream.codec_context.height, stream.codec_context.width, _ = pictures[0].shape
+        stream.codec_context.pix_fmt = "rgb24" if codec == "png" else "yuv420p"
         if turn:
             stream.set_display_rotation(turn)
         for picture in pictures:
